@@ -1,0 +1,52 @@
+# Every target sets up what it needs in .venv, so each works as the first command in a fresh clone.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv
+COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock"
+V3_LOCK := tests/image/requirements-sagemaker-v3.txt
+
+.PHONY: help demo test lint image lock
+
+help:  ## list the targets
+	@sed -n -E 's/^([a-z]+):.*## (.*)/make \1: \2/p' Makefile
+
+demo: .venv/core.installed  ## train a small model on real data; needs no Docker, GPU or account
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev.installed .venv/sagemaker-v3/installed  ## run every test; those of the image skip without a Docker engine
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+lint: .venv/dev.installed  ## check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+image:  ## build wellcar:latest; docs/image.md has the options
+	container/build.sh $(ARGS)
+
+# The image's lock is cut from the development lock, so the tests run on the versions that ship.
+lock: | $(UV)  ## bring the locks in line with pyproject.toml; ARGS=--upgrade moves to newer versions
+	$(COMPILE) pyproject.toml --extra all --extra submit --group dev --output-file requirements-dev.txt $(ARGS)
+	$(COMPILE) pyproject.toml --extra all --constraints requirements-dev.txt --output-file requirements.txt
+	echo sagemaker-train | $(COMPILE) - --output-file $(V3_LOCK) $(ARGS)
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "wellcar needs Python 3.11 or newer. Name one: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt uv
+
+.venv/core.installed: pyproject.toml requirements-dev.txt | $(UV)
+	$(UV) pip install --python $(BIN)/python --constraints requirements-dev.txt --editable .
+	@touch $@
+
+.venv/dev.installed: pyproject.toml requirements-dev.txt | $(UV)
+	$(UV) pip install --python $(BIN)/python --requirements requirements-dev.txt --editable .
+	@touch $@
+
+# SageMaker's SDK v3 cannot share an environment with v2.
+.venv/sagemaker-v3/installed: $(V3_LOCK) | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python --requirements $<
+	@touch $@

@@ -1,0 +1,20 @@
+#!/bin/sh
+# Build step: install exactly the pins in FILE into /opt/venv, and leave behind only what a job can use.
+set -eu
+
+python=/opt/venv/bin/python
+$python -m pip install --quiet --no-cache-dir --target /tmp/uv "uv==$UV_VERSION"
+UV_HTTP_TIMEOUT=600 /tmp/uv/bin/uv pip install --no-deps --no-cache --python $python --requirements "$1" \
+    ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"}
+rm -rf /tmp/uv
+
+cd /opt/venv/lib/python3*/site-packages
+# Libraries' own test suites, Ray's Java runtime, and profiler archives that nothing links at run time.
+for package in matplotlib mpmath networkx pandas pyarrow scipy sklearn sympy; do
+    if [ -d $package ]; then find $package -type d -name tests -prune -exec rm -rf {} +; fi
+done
+rm -rf ray/jars triton/backends/nvidia/lib/cupti*/*_static.a
+
+# Without bytecode every job would compile its imports again. Some packages hold files for another Python version,
+# which fail here and are never imported.
+$python -m compileall -qq -j 0 . || true
