@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock"
-V3_LOCK := tests/image/requirements-sagemaker-v3.txt
+CLIENTS_LOCK := tests/image/requirements-clients.txt
 
 .PHONY: help demo test lint image lock
 
@@ -13,7 +13,7 @@ help:  ## list the targets
 demo: .venv/core.installed  ## train a small model on real data; needs no Docker, GPU or account
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev.installed .venv/sagemaker-v3/installed  ## run every test; those of the image skip without a Docker engine
+test: .venv/dev.installed .venv/clients/installed  ## run every test; those of the image skip without a Docker engine
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/dev.installed  ## check style, types and the direction of imports
@@ -29,7 +29,7 @@ image:  ## build wellcar:latest; docs/image.md has the options
 lock: | $(UV)  ## bring the locks in line with pyproject.toml; ARGS=--upgrade moves to newer versions
 	$(COMPILE) pyproject.toml --extra all --extra submit --group dev --output-file requirements-dev.txt $(ARGS)
 	$(COMPILE) pyproject.toml --extra all --constraints requirements-dev.txt --output-file requirements.txt
-	echo sagemaker-train | $(COMPILE) - --output-file $(V3_LOCK) $(ARGS)
+	printf 'awscli\nsagemaker-train\n' | $(COMPILE) - --output-file $(CLIENTS_LOCK) $(ARGS)
 
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -45,8 +45,8 @@ $(UV):
 	$(UV) pip install --python $(BIN)/python --requirements requirements-dev.txt --editable .
 	@touch $@
 
-# SageMaker's SDK v3 cannot share an environment with v2.
-.venv/sagemaker-v3/installed: $(V3_LOCK) | $(UV)
+# Clients that the image tests drive and that cannot share our environment: SageMaker's SDK v3 and the AWS CLI.
+.venv/clients/installed: $(CLIENTS_LOCK) | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(UV) pip install --quiet --python $(@D)/bin/python --requirements $<
 	@touch $@

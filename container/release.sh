@@ -1,0 +1,40 @@
+#!/bin/sh
+# One step of publishing the image to $REPOSITORY_URI, tagged with the commit and the version.
+set -eu
+
+cd "$(dirname "$0")/.."
+
+: "${REPOSITORY_URI:?Set it to the repository to publish to, such as 123456789012.dkr.ecr.us-east-1.amazonaws.com/wellcar}"
+registry=${REPOSITORY_URI%%/*}
+commit=${CODEBUILD_RESOLVED_SOURCE_VERSION:-$(git rev-parse HEAD)}
+by_commit=$REPOSITORY_URI:$(echo "$commit" | cut -c 1-12)
+by_version=$REPOSITORY_URI:$(sed -n 's/^version = "\(.*\)"$/\1/p' pyproject.toml)
+
+case ${1:-} in
+login)
+    # The token must come from the registry's region, which need not be the build's.
+    region=$(echo "$registry" | sed -n 's/.*\.dkr\.ecr\.\([^.]*\)\..*/\1/p')
+    password=$(aws ecr get-login-password ${region:+--region "$region"})
+    printf %s "$password" | docker login --username AWS --password-stdin "$registry"
+    ;;
+build)
+    set --
+    # BuildKit keeps its cache record inside the pushed image. The classic builder has only the engine's own cache.
+    if docker buildx version >/dev/null 2>&1; then
+        set -- --platform linux/amd64 --build-arg BUILDKIT_INLINE_CACHE=1 --cache-from "$by_version"
+    fi
+    IMAGE=$by_commit container/build.sh "$@"
+    ;;
+test)
+    container/smoke-test.sh "$by_commit"
+    ;;
+push)
+    docker tag "$by_commit" "$by_version"
+    docker push "$by_commit"
+    docker push "$by_version"
+    ;;
+*)
+    echo "Usage: $0 login|build|test|push" >&2
+    exit 2
+    ;;
+esac
