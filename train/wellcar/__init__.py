@@ -1,0 +1,58 @@
+"""One PyTorch training job, unchanged, on SageMaker, AzureML and local Docker.
+
+The names here are the whole public API. Each loads on first use, so that `import wellcar` does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wellcar.engine.arrays import Arrays
+    from wellcar.engine.callbacks import Callback
+    from wellcar.engine.task import Loss, Task
+    from wellcar.job.channel import Channel
+    from wellcar.job.errors import UserError
+    from wellcar.job.metric_lines import metric_definitions
+    from wellcar.job.settings import Settings
+    from wellcar.library.trainer import Trainer
+    from wellcar.model.loading import load
+    from wellcar.tracking.user_log import log
+
+__version__ = "0.1.0"
+__all__ = [
+    "Arrays",
+    "Callback",
+    "Channel",
+    "Loss",
+    "Settings",
+    "Task",
+    "Trainer",
+    "UserError",
+    "load",
+    "log",
+    "metric_definitions",
+]
+
+_HOMES = {
+    "Arrays": "engine.arrays",
+    "Callback": "engine.callbacks",
+    "Channel": "job.channel",
+    "Loss": "engine.task",
+    "Settings": "job.settings",
+    "Task": "engine.task",
+    "Trainer": "library.trainer",
+    "UserError": "job.errors",
+    "load": "model.loading",
+    "log": "tracking.user_log",
+    "metric_definitions": "job.metric_lines",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'wellcar' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"wellcar.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

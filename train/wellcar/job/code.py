@@ -1,0 +1,33 @@
+"""Find the user's code: a file, and the modules beside it that it imports."""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+
+from wellcar.job.errors import UserError
+
+
+def local_modules(file: Path) -> list[Path]:
+    """An imported package counts whole. Other files in the folder do not, so editing them changes no fingerprint."""
+    found, pending = {file}, [file]
+    while pending:
+        for name in _imports(pending.pop()):
+            modules = [file.parent / f"{name}.py", *(file.parent / name).rglob("*.py")]
+            new = {module for module in modules if module.is_file() and name != "wellcar"} - found
+            found |= new
+            pending += new
+    return sorted(found)
+
+
+def _imports(file: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+    except (SyntaxError, ValueError):
+        return  # Python reports it better, if the file is ever imported.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]

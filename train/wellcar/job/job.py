@@ -1,0 +1,70 @@
+"""The one description of a job that everything after the platform works from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wellcar.job.channel import Channel
+from wellcar.job.identity import Identity
+from wellcar.job.settings import Settings
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a channel's data is, before it has been brought to this host."""
+
+    location: str
+    sharded: bool = False
+    """Each host was given other files."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The copies of wellcar that run one job: one on each host, or one for each rank under an outside launcher."""
+
+    size: int = 1
+    index: int = 0
+    address: str = "127.0.0.1"
+    port: int = 29500
+    interface: str | None = None
+    names: tuple[str, ...] = ()
+    local_rank: int | None = None
+    """Set when a launcher started one copy for each rank. `index` is then the global rank."""
+    local_size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.index == 0
+
+    def name(self, index: int) -> str:
+        return self.names[index] if self.names else f"{'host' if self.local_rank is None else 'rank'} {index}"
+
+
+@dataclass(frozen=True)
+class Folders:
+    output: Path
+    model: Path
+    checkpoints: str
+    """A folder or an s3:// prefix. Each job keeps to a subfolder named for its fingerprint."""
+    failure: Path
+    runs: Path | None = None
+    """The folder that holds `output` beside other local runs, if the user named no output folder."""
+
+
+@dataclass(frozen=True)
+class Job:
+    platform: str
+    name: str
+    values: Mapping[str, Any]
+    """The settings as they were given, for a user's task or script to decode."""
+    settings: Settings
+    channels: Mapping[str, Channel]
+    cluster: Cluster
+    folders: Folders
+    identity: Identity
+    scratch: Path
+    """A private folder on this host, deleted when the job ends."""
+    optional_values: Mapping[str, Any] = field(default_factory=dict)
+    """Values that the platform mixes with keys of its own. Only those that name a setting count."""
+    tags: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,30 @@
+"""The `## name ##: value` lines that platforms scrape."""
+
+import contextlib
+import math
+import re
+import sys
+from collections.abc import Mapping
+
+_TRAINING = ("loss", "total_loss", "secs_time_per_epoch", "samples_per_sec")
+_SCORES = ("loss", "accuracy", "macro_f1", "roc_auc", "average_precision", "rmse", "mae", "r2", "perplexity")
+
+
+def metric_line(name: str, value: float) -> str:
+    """Six significant digits and no exponent: the regex that people paste reads 7e-05 as 7."""
+    magnitude = math.floor(math.log10(abs(value))) if value else 0
+    return f"## {' '.join(name.split())} ##: {value:.{max(1, 5 - magnitude)}f}"
+
+
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.write("".join(metric_line(name, value) + "\n" for name, value in metrics.items()))
+        sys.stdout.flush()
+
+
+def metric_definitions(*names: str) -> list[dict[str, str]]:
+    """SageMaker's `metric_definitions` for the built-in metrics, and for any `names` of your own."""
+    built_in = [*_TRAINING, *(f"{split}_{score}" for split in ("val", "test") for score in _SCORES)]
+    return [
+        {"Name": name, "Regex": f"## {re.escape(name)} ##: (-?[0-9.]+)"} for name in dict.fromkeys([*built_in, *names])
+    ]

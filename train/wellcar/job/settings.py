@@ -1,0 +1,116 @@
+"""Every setting that all tasks share. A task declares more by subclassing `Settings`."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from wellcar.job.secrets import redact
+from wellcar.job.tracking_settings import TrackingSettings
+from wellcar.job.values import Model
+
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(s|m|h)")
+
+
+def seconds(value: Any) -> Any:
+    """Read `90s`, `5m` or `1.5h`; leave anything else to be read as a number of seconds."""
+    match = _DURATION.fullmatch(value.strip()) if isinstance(value, str) else None
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]] if match else value
+
+
+Seconds = Annotated[float, BeforeValidator(seconds)]
+
+
+class RecipeSettings(Model):
+    """What is trained, and how. Changing one of these makes a different job."""
+
+    task: str | None = Field(
+        None, description="`tabular`, `image`, `text`, `lm` or `path/to/file.py:Name`. Default: told from the data."
+    )
+    target: str | None = Field(None, description="The label column, by name or 0-based index.")
+    model: str | None = Field(None, description="The architecture or pretrained model. Default: the task's.")
+    batch_size: int = Field(64, ge=1, description="The global batch, whatever the number of processes.")
+    optimizer: Literal["adamw", "adam", "sgd", "adagrad", "rmsprop"] = Field("adamw", description="The optimizer.")
+    lr: float = Field(1e-3, gt=0, description="The peak learning rate.")
+    weight_decay: float = Field(0.0, ge=0, description="Weight decay, on matrices only: not on biases or norms.")
+    momentum: float = Field(0.9, ge=0, lt=1, description="Momentum of `sgd` and `rmsprop`.")
+    schedule: Literal["constant", "cosine", "linear"] = Field(
+        "constant", description="How the learning rate falls to zero after the warm-up."
+    )
+    warmup: float = Field(0.0, ge=0, description="Warm-up: a share of all steps if below 1, else a number of steps.")
+    clip_norm: float = Field(0.0, ge=0, description="Clip gradients to this total norm. 0 turns clipping off.")
+    monitor: str | None = Field(
+        None, description="The metric that picks the best epoch. Default: `val_loss`, or the task's choice."
+    )
+    monitor_mode: Literal["auto", "min", "max"] = Field(
+        "auto", description="Whether lower or higher is better. `auto` tells from the metric's name."
+    )
+    patience: int = Field(0, ge=0, description="Stop after this many epochs without a better `monitor`. 0 never stops.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+        "auto", description="Autocast type. `auto` is bf16 on a GPU that has it, else fp32."
+    )
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the split and the order of samples.")
+
+
+class RunSettings(Model):
+    """For how long, on what and where. A job resumes across a change of these."""
+
+    config: str | None = Field(None, description="A YAML or JSON file of settings, or a job file.")
+    train: str | None = Field(None, description="Training data: a file, a folder or an `s3://` prefix.")
+    validation: str | None = Field(None, description="Data that is scored after each epoch.")
+    test: str | None = Field(None, description="Data that is scored once, with the saved model.")
+    epochs: int = Field(10, ge=1, description="Passes over the training data.")
+    max_steps: int | None = Field(None, ge=1, description="End after this many steps. Alone, it overrides `epochs`.")
+    output_dir: str | None = Field(None, description="Metrics, report and journal. Default: the platform's folder.")
+    model_dir: str | None = Field(None, description="The saved model. Default: the platform's folder.")
+    checkpoint_dir: str | None = Field(None, description="A folder or an `s3://` prefix. Default: the platform's.")
+    checkpoint_every: str = Field("5m", description="Steps (`200`) or time (`30s`, `5m`, `1h`) between checkpoints.")
+    keep_checkpoints: int = Field(3, ge=1, description="How many of this job's checkpoints to keep.")
+    fresh: bool = Field(False, description="Delete this job's checkpoints and start over, in a new run.")
+    log_every: int = Field(10, ge=1, description="Steps between step-level points.")
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="`auto`, `cpu`, `cuda` or `cuda:N`.")
+    compile: bool = Field(False, description="Run the model through `torch.compile`.")
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = Field(
+        "default", description="The `mode` of `torch.compile`."
+    )
+    micro_batch_size: int | None = Field(
+        None, ge=1, description="Most samples in one forward pass. Default: as many as fit in memory."
+    )
+    workers: int | None = Field(
+        None, ge=0, description="Data-loading processes for each rank. Default: 0 on the CPU, up to 8 on a GPU."
+    )
+    processes: int | None = Field(None, ge=1, description="Ranks on this host. Default: one for each GPU, or 1.")
+    strategy: Literal["ddp", "fsdp"] = Field("ddp", description="Whether ranks copy the model or shard it.")
+    hosts: int | None = Field(None, ge=1, description="The number of hosts, where no platform says it.")
+    host_rank: int | None = Field(None, ge=0, description="This host's number, from 0.")
+    master_addr: str | None = Field(None, description="The name or address of host 0.")
+    master_port: int | None = Field(
+        None, ge=1, lt=65535, description="A free port on host 0; the next one is used too. Default: 29500."
+    )
+    stop_timeout: Seconds | None = Field(
+        None, gt=0, description="Time from SIGTERM to exit. Default: 8 s, or 100 s on SageMaker."
+    )
+    stall_timeout: Seconds = Field(1800, ge=0, description="Fail after this long without progress. 0 never does.")
+    peer_timeout: Seconds = Field(120, gt=0, description="Fail after this long without word from another host.")
+    join_timeout: Seconds = Field(1200, gt=0, description="How long to wait at the start for the other hosts.")
+
+    @field_validator("checkpoint_every", mode="before")
+    @classmethod
+    def _steps_or_time(cls, value: Any) -> str:
+        text = str(value).strip()
+        amount = int(text) if text.isdecimal() else seconds(text)
+        if isinstance(amount, str) or amount <= 0:
+            raise ValueError("give a number of steps, such as 200, or a time, such as 30s, 5m or 1h")
+        return text
+
+
+class Settings(TrackingSettings, RunSettings, RecipeSettings):
+    """All settings, flat and immutable. Subclass it to add a task's own, or to change defaults."""
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        yield from redact(dict(self)).items()
+
+
+def affects_result(name: str) -> bool:
+    return name not in RunSettings.model_fields and name not in TrackingSettings.model_fields
