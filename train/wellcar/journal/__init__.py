@@ -1,0 +1,1 @@
+"""The one record of a run: JSON Lines that the job appends to, and that trackers and the report read."""

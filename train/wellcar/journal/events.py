@@ -1,0 +1,25 @@
+"""The journal's format. Each line is one JSON object with a `kind` and a `time` in epoch milliseconds.
+
+| kind | fields |
+|---|---|
+| start | format_version, run, attempt, name, fingerprint, platform, tracking |
+| begin | step, monitor, mode: the loop starts, from a checkpoint if step is above 0 |
+| params, tags | values |
+| metrics | step, values, scope; epoch (from 1) where the scope is `epoch` |
+| artifact | path, relative to the journal's folder; role |
+| chart | name, chart |
+| status | status, message |
+
+Every start of the job appends a `start` with the same `run` and the next `attempt`, and, unless it is killed
+outright, ends with a `status`. Readers skip kinds and fields that they do not know.
+"""
+
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+FILE_NAME = "journal.jsonl"
+
+Event = dict[str, Any]
+Status = Literal["finished", "failed", "killed"]
+Scope = Literal["step", "epoch", "final", "user", "system"]
+Role = Literal["model", "checkpoint", "file"]

@@ -1,0 +1,51 @@
+"""Read a journal, whole or from where a reader left off, in flat memory."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wellcar.journal.events import Event
+
+
+def tail(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
+    """Each whole line from `offset` on, with the offset after it. Lines that a kill tore are passed over."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            if not line.endswith(b"\n"):
+                return
+            offset += len(line)
+            try:
+                item = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(item, dict) and "kind" in item:
+                yield item, offset
+
+
+@dataclass
+class Replays:
+    """A resumed job runs again the steps since its checkpoint. This keeps each point's first copy."""
+
+    earlier: dict[str, int] = field(default_factory=dict)
+    """For each metric, the last step that an earlier attempt logged."""
+    current: dict[str, int] = field(default_factory=dict)
+
+    def filter(self, item: Event) -> Event | None:
+        if item["kind"] == "start":
+            self.earlier.update(self.current)
+            self.current.clear()
+        if item["kind"] != "metrics":
+            return item
+        step = item["step"]
+        values = {name: value for name, value in item["values"].items() if step > self.earlier.get(name, -1)}
+        for name in values:
+            self.current[name] = max(step, self.current.get(name, step))
+        return {**item, "values": values} if values else None
+
+
+def history(path: Path) -> Iterator[Event]:
+    """Every event of a run, with each point once."""
+    replays = Replays()
+    return (kept for item, _ in tail(path) if (kept := replays.filter(item)))

@@ -1,0 +1,1 @@
+"""Places that outlive a host: folders and S3 prefixes."""

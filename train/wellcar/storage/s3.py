@@ -1,0 +1,119 @@
+"""S3 prefixes, through boto3: as a store, and as a source of channels."""
+
+import contextlib
+import errno
+import functools
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from wellcar.job.channel import is_marker
+from wellcar.job.errors import UserError, require
+
+
+def is_s3(location: str) -> bool:
+    return location.startswith("s3://")
+
+
+@dataclass(frozen=True)
+class S3Store:
+    location: str
+
+    def child(self, name: str) -> "S3Store":
+        return S3Store(f"{self.location}/{name}")
+
+    def names(self) -> list[str]:
+        bucket, prefix = _split(self.location + "/")
+        with _client(self.location) as s3:
+            pages = list(s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"))
+        keys = [item["Key"] for page in pages for item in page.get("Contents", [])]
+        keys += [item["Prefix"] for page in pages for item in page.get("CommonPrefixes", [])]
+        names = (key.removeprefix(prefix).rstrip("/") for key in keys)
+        return sorted(name for name in names if name and not is_marker(name))
+
+    @contextlib.contextmanager
+    def read(self, name: str) -> Iterator[IO[bytes]]:
+        url = f"{self.location}/{name}"
+        with tempfile.TemporaryFile() as file:
+            with _client(url) as s3:
+                s3.download_fileobj(*_split(url), file)
+            file.seek(0)
+            yield file
+
+    @contextlib.contextmanager
+    def write(self, name: str) -> Iterator[IO[bytes]]:
+        url = f"{self.location}/{name}"
+        with tempfile.TemporaryFile() as file:
+            yield file
+            file.seek(0)
+            with _client(url) as s3:
+                s3.upload_fileobj(file, *_split(url))
+
+    def delete(self, name: str) -> None:
+        bucket, key = _split(f"{self.location}/{name}")
+        with _client(self.location) as s3:
+            s3.delete_object(Bucket=bucket, Key=key)
+
+
+def list_objects(url: str) -> dict[str, str]:
+    """The one object that `url` names, or all below it: each one's relative path, and its own URL."""
+    bucket, key = _split(url)
+    folder = key.rstrip("/") + "/" if key else ""
+    with _client(url) as s3:
+        pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
+        keys = [item["Key"] for page in pages for item in page.get("Contents", []) if not item["Key"].endswith("/")]
+    # As for SageMaker, a prefix that is not a folder selects the keys that start with it.
+    keys = [found for found in keys if found.startswith(folder)] or ([key] if key in keys else keys)
+    root = folder if keys and keys[0].startswith(folder) else key[: key.rfind("/") + 1]
+    paths = {found.removeprefix(root).lstrip("/"): f"s3://{bucket}/{found}" for found in keys}
+    # `..` starts with a dot, so this also keeps every path inside the folder that it is downloaded to.
+    return {path: found for path, found in paths.items() if not any(map(is_marker, path.split("/")))}
+
+
+def download(url: str, folder: Path) -> Path:
+    """Copy an object or a prefix into `folder`. Returns the file if `url` names one, else the folder."""
+
+    def fetch(path: str, source: str) -> None:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        with _client(source) as s3:
+            s3.download_file(*_split(source), str(folder / path))
+
+    pool = ThreadPoolExecutor(8)
+    try:
+        objects = list_objects(url)
+        if not objects:
+            raise UserError(f"{url} holds no data. Check the bucket and the prefix.")
+        list(pool.map(fetch, objects, objects.values()))
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check the path and credentials.") from None
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return folder / next(iter(objects)) if list(objects.values()) == [url] else folder
+
+
+def _split(url: str) -> tuple[str, str]:
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+@functools.cache
+def _connect() -> Any:
+    return require("boto3", "aws").client("s3")
+
+
+@contextlib.contextmanager
+def _client(url: str) -> Iterator[Any]:
+    """The client, with its failures turned into the OSErrors that a folder would give."""
+    errors, transfer_errors = require("botocore.exceptions", "aws"), require("boto3.exceptions", "aws")
+    try:
+        yield _connect()
+    except errors.ClientError as error:
+        missing = error.response.get("Error", {}).get("Code") in ("404", "NoSuchKey")
+        raise OSError(errno.ENOENT if missing else errno.EIO, str(error), url) from None
+    except (errors.BotoCoreError, transfer_errors.Boto3Error) as error:
+        raise OSError(errno.EIO, str(error), url) from None
