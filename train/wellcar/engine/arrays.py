@@ -1,0 +1,52 @@
+"""A dataset whose batch is one index operation, with no work for each sample."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from wellcar.job.machine import memory_limit
+
+
+class Arrays:
+    """Named arrays with a row for each sample. A batch is a dict of tensors with the same names.
+
+    They may be memory-mapped: they move to the device if they fit, and are read in place if not.
+    `rows` picks a subset without copying.
+    """
+
+    def __init__(self, columns: Mapping[str, Any], rows: npt.ArrayLike | None = None) -> None:
+        lengths = {name: len(column) for name, column in columns.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"Arrays needs columns of one length, but got {lengths}.")
+        self.columns = dict(columns)
+        self.rows = None if rows is None else np.asarray(rows, dtype=np.int64)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())) if self.rows is None else self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        return {name: column[0] for name, column in self.take(torch.tensor([index])).items()}
+
+    def take(self, indices: torch.Tensor) -> dict[str, torch.Tensor]:
+        if self.rows is not None:
+            indices = torch.from_numpy(self.rows[indices.numpy()])
+        return {name: _take(column, indices) for name, column in self.columns.items()}
+
+    def resident(self, device: torch.device, processes: int) -> "Arrays | None":
+        """A copy on the device, if that leaves most of the memory free."""
+        size = sum(column.nbytes // max(1, len(column)) for column in self.columns.values()) * len(self)
+        room = memory_limit() // processes
+        if device.type == "cuda":
+            room = min(room, torch.cuda.mem_get_info(device)[0])
+        if size > room // 8:
+            return None
+        return Arrays({name: column.to(device) for name, column in self.take(torch.arange(len(self))).items()})
+
+
+def _take(column: Any, indices: torch.Tensor) -> torch.Tensor:
+    if isinstance(column, torch.Tensor):
+        return column.index_select(0, indices.to(column.device))
+    return torch.from_numpy(np.asarray(column[indices.numpy()]))

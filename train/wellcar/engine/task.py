@@ -1,0 +1,145 @@
+"""The contract between the loop and what it trains."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from wellcar.job import settings as shared
+from wellcar.job.channel import Channel
+from wellcar.job.errors import UserError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from wellcar.engine.callbacks import Callback
+
+
+class Loss(NamedTuple):
+    """What `Task.loss` returns when a bare tensor does not say enough."""
+
+    value: torch.Tensor
+    """The mean over `count` things."""
+    count: int | float | torch.Tensor | None = None  # type: ignore[assignment]
+    """How many samples or tokens the mean covers. Default: the samples in the batch."""
+    output: Any = None
+    """With `target`, what the metrics are given."""
+    target: Any = None
+
+
+class RunningMetric(Protocol):
+    """A metric that is fed batch by batch, as those of torchmetrics are."""
+
+    def reset(self) -> None: ...
+
+    def update(self, output: Any, target: Any, /) -> None: ...
+
+    def compute(self) -> Any: ...
+
+
+Metric = RunningMetric | Callable[[Any, Any], Any]
+"""A function is called once, with all outputs and all targets joined along their first axis, on the CPU.
+Either kind gives a number, or a mapping of names to numbers."""
+
+
+class Task:
+    """Subclass this, and define `model`, `dataset` and `loss`. The rest is optional.
+
+    The loop calls `prepare`, `defaults`, `datasets` and `model` in that order. A saved model is rebuilt from
+    `settings` and `state` alone, so `model` and `predict` must not depend on the other calls.
+    """
+
+    Settings: ClassVar[type[shared.Settings]] = shared.Settings
+
+    settings: Any
+    """An instance of `Settings`."""
+    state: Any = None
+    """What `prepare` returned."""
+    channels: Mapping[str, Channel]
+    """All of the job's channels. Empty in a saved model."""
+    scratch: Path
+    """A folder that the processes of one host share, deleted when the job ends."""
+    folder: Path | None = None
+    """The model folder, when the task has been loaded from one: what `export` wrote is there."""
+
+    def model(self) -> nn.Module:
+        """A new model, on the CPU."""
+        raise UserError(f"{type(self).__name__} must define model(self), which returns a torch.nn.Module.")
+
+    def dataset(self, channel: Channel) -> Any:
+        """Anything with `__len__` and `__getitem__`, such as a list, a torch Dataset or `wellcar.Arrays`."""
+        raise UserError(f"{type(self).__name__} must define dataset(self, channel), which returns the samples.")
+
+    def loss(self, model: nn.Module, batch: Any) -> torch.Tensor | Loss:
+        """The mean loss of a batch, which is already on the model's device. `model.training` is false in scoring."""
+        raise UserError(f"{type(self).__name__} must define loss(self, model, batch), which returns the mean loss.")
+
+    def prepare(self, train: Channel) -> Any:
+        """Fit whatever the training data decides, and return it as JSON values.
+
+        It runs on one process, and not again on resume. Every process, and the saved model, gets it as `state`.
+        """
+        return None
+
+    def defaults(self) -> Mapping[str, Any]:
+        """Values for settings that the user did not give. They may depend on `state`."""
+        return {}
+
+    def datasets(self) -> Mapping[str, Any]:
+        """The `train`, `validation` and `test` sets. Override it to hold out part of the training channel.
+
+        On each host one process goes first, so the others find whatever it left in `scratch`.
+        """
+        names = ("train", "validation", "test")
+        return {name: self.dataset(self.channels[name]) for name in names if name in self.channels}
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Join samples into a batch: any nest of tensors."""
+        return default_collate(samples)
+
+    def metrics(self) -> Mapping[str, Metric]:
+        """Scores of `Loss.output` against `Loss.target`, reported as `val_NAME` and `test_NAME`.
+
+        A score named `baseline_NAME` is shown beside NAME, and is not a metric line.
+        """
+        return {}
+
+    def chart(self, output: Any, target: Any) -> Mapping[str, Any] | None:
+        """A picture of the saved model's errors for the report, from what a metric function is given. One of:
+
+        `{"type": "confusion", "labels": [...], "counts": [[...]]}`, with a row for each true label;
+        `{"type": "residuals", "actual": [...], "predicted": [...]}`, with a few thousand points at most.
+        """
+        return None
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
+        """An optimizer in place of the one that the settings describe. The schedule still applies."""
+        return None
+
+    def callbacks(self) -> Sequence["Callback"]:
+        return ()
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        """Write further files into the model folder, beside `model.pth`. One process does this."""
+
+    def read(self, path: Path) -> "Iterator[pa.Table] | None":
+        """The inputs to `predict` in a file or folder, some rows at a time. Default: read it as a table."""
+        return None
+
+    def predict(self, model: nn.Module, rows: "pa.Table") -> Mapping[str, Any] | Sequence[Any] | torch.Tensor:
+        """One result for each raw input row: a mapping of columns, or just the `prediction` column.
+
+        `model` is in evaluation mode, without gradients, and may be on a GPU.
+        """
+        raise UserError(f"{type(self).__name__} defines no predict(self, model, rows), so its model cannot predict.")
+
+
+def build_task(
+    kind: type[Task], settings: shared.Settings, channels: Mapping[str, Channel], scratch: Path, state: Any = None
+) -> Task:
+    task = kind()
+    task.settings, task.channels, task.scratch, task.state = settings, channels, scratch, state
+    return task

@@ -1,0 +1,1 @@
+"""The saved model: its format, and what can be done with it."""

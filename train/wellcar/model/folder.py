@@ -1,0 +1,68 @@
+"""Write a model folder. `model.json` goes last, so a folder that has it is whole."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from wellcar import __version__
+from wellcar.engine.task import Task
+from wellcar.job.code import local_modules
+from wellcar.job.secrets import redact
+from wellcar.job.settings import affects_result
+from wellcar.tasks.catalogue import task_file
+
+FORMAT_VERSION = 1
+WEIGHTS = "model.pth"
+DESCRIPTION = "model.json"
+TASK_CODE = "task"
+
+
+def write_model(
+    folder: Path,
+    task: Task,
+    model: nn.Module,
+    weights: Mapping[str, torch.Tensor],
+    metrics: Mapping[str, float],
+    complete: bool,
+) -> None:
+    """`model` holds `weights`. A model from the library Trainer has no task name, and is only its weights."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / DESCRIPTION).unlink(missing_ok=True)
+    with (folder / WEIGHTS).open("wb") as file:
+        torch.save(dict(weights), file)
+    task.export(model, folder)
+    settings = task.settings.model_dump(mode="json")
+    description: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "wellcar_version": __version__,
+        "complete": complete,
+        "task": settings["task"] and _keep_code(settings["task"], folder),
+        "model_class": type(model).__name__,
+        "settings": redact({name: value for name, value in settings.items() if name != "task" and _kept(name)}),
+        "metrics": dict(metrics),
+        "classes": task.state.get("classes") if isinstance(task.state, dict) else None,
+        "preprocessing": task.state,
+    }
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
+
+
+def _kept(setting: str) -> bool:
+    return affects_result(setting) or setting in ("epochs", "max_steps")
+
+
+def _keep_code(task: str, folder: Path) -> str:
+    """Copy a user's task into the folder, and return its name as seen from there."""
+    file = task_file(task)
+    if file is None:
+        return task
+    for module in local_modules(file):
+        copy = folder / TASK_CODE / module.relative_to(file.parent)
+        if copy.resolve() != module.resolve():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(module, copy)
+    return f"{TASK_CODE}/{file.name}:{task.rpartition(':')[2]}"
