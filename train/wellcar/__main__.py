@@ -1,0 +1,5 @@
+import sys
+
+from wellcar.cli import main
+
+sys.exit(main())

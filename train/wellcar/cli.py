@@ -1,0 +1,59 @@
+"""The `wellcar` command. Each subcommand is a module with `main(argv) -> int`, imported only when it runs."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from wellcar import __version__
+from wellcar.job import console, secrets
+from wellcar.job.errors import JobError, UserError
+from wellcar.job.telemetry import switch_off_telemetry
+
+COMMANDS = {
+    "train": ("runtime.supervisor", "train a model, or go on from its checkpoints (the default)"),
+    "check": ("runtime.check", "try a job for a few steps, and estimate its time and memory"),
+    "runs": ("report.runs", "set local runs side by side"),
+    "sync": ("tracking.sync", "deliver what a run's trackers have not received"),
+    "predict": ("model.predict", "write a saved model's predictions"),
+    "evaluate": ("model.evaluate", "score a saved model, and fail below a bar"),
+    "register": ("model.register", "add a saved model to the MLflow registry"),
+    "serve": ("model.serve", "answer prediction requests over HTTP"),
+    "tune": ("tuning.command", "search for the best settings"),
+    "submit": ("submit.command", "start a job on Docker, SageMaker or AzureML"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] in (["--help"], ["-h"], ["help"]):
+        print(_usage())
+        return 0
+    if words[:1] == ["--version"]:
+        print(f"wellcar {__version__}")
+        return 0
+    switch_off_telemetry()
+    secrets.remember_environment(os.environ)
+    command = words.pop(0) if words and words[0].isalpha() else "train"
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"Unknown command {command!r}. The commands are {', '.join(COMMANDS)}.")
+        return int(importlib.import_module(f"wellcar.{COMMANDS[command][0]}").main(words))
+    except JobError as error:
+        console.write(f"Error: {error}")
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # Or Python would complain as it flushes at exit.
+        return 141
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        f"usage: wellcar [COMMAND] [--setting VALUE ...]\n\n{commands}\n\n"
+        "Start with: wellcar train --train data.csv --target LABEL\n`wellcar COMMAND --help` says more."
+    )
