@@ -1,0 +1,147 @@
+"""Start an AzureML command job, through SDK v2."""
+
+import io
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from wellcar.job.console import say
+from wellcar.job.errors import JobError, UserError, require
+from wellcar.submit.files import snapshot
+from wellcar.submit.plan import Outcome, Plan
+from wellcar.submit.sections import AzureMLSection, merged
+
+# AzureML's default of 2 GB is too little for data loader workers with large batches.
+SHARED_MEMORY = "16g"
+
+
+def request(plan: Plan[AzureMLSection]) -> dict[str, Any]:
+    """The job as `az ml job create --file` reads it."""
+    section = plan.section
+    places = {name: f"${{{{inputs.{name}}}}}" for name in mounted(plan)}
+    checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": checkpoint_uri(plan)}
+    job: dict[str, Any] = {
+        "type": "command",
+        "name": plan.name,
+        "display_name": plan.settings.get("run_name") or plan.name,
+        "experiment_name": re.sub(r"[^\w-]+", "-", plan.settings.get("experiment") or "wellcar", flags=re.ASCII),
+        "command": command(plan, places, checkpoints="${{outputs.checkpoints}}"),
+        "environment": {"image": plan.image},
+        "environment_variables": section.env,
+        "inputs": {name: _input(source) for name, source in mounted(plan).items()},
+        # A pre-empted job restarts with an empty ./outputs, so checkpoints go to a mount.
+        "outputs": {"checkpoints": checkpoints},
+        "resources": {"instance_count": section.instance_count, "shm_size": SHARED_MEMORY},
+    }
+    if plan.code and plan.code.root:
+        job["code"] = str(plan.code.root)
+    if section.compute:
+        job["compute"] = f"azureml:{section.compute.removeprefix('azureml:')}"
+    if section.instance_type:
+        job["resources"]["instance_type"] = section.instance_type
+    if section.instance_count > 1:
+        # One process for each node: wellcar starts one for each GPU.
+        job["distribution"] = {"type": "pytorch", "process_count_per_instance": 1}
+    if section.time_limit:
+        job["limits"] = {"timeout": section.time_limit}
+    job = merged(job, section.request)
+    _load(job)
+    if "/" not in plan.image:
+        say(f"AzureML will look for {plan.image} on Docker Hub. For your own, set image to NAME.azurecr.io/wellcar.")
+    return job
+
+
+def command_job(plan: Plan[AzureMLSection]) -> Any:
+    job = request(plan)
+    if plan.code and plan.code.root:
+        job["code"] = str(snapshot(plan.code.files))
+    return _load(job)
+
+
+def run(plan: Plan[AzureMLSection], client: Any = None) -> Outcome:
+    job = command_job(plan)
+    if plan.folders:
+        say(f"Left out, since AzureML has folders of its own: {', '.join(plan.folders)}.")
+    azure_error = require("azure.core.exceptions", "submit").AzureError
+    try:
+        client = client or _connect(plan.section)
+        job = client.jobs.create_or_update(job)
+    except azure_error as error:
+        raise UserError(f"AzureML did not take the job: {error}") from error
+    workspace = f"--resource-group {client.resource_group_name} --workspace-name {client.workspace_name}"
+    stop = f"az ml job cancel --name {job.name} {workspace}"
+    output = f"azureml://jobs/{job.name}/outputs/artifacts/paths/outputs/"
+    say(f"Started {job.name}: {job.studio_url or 'see AzureML studio'}. To stop it: {stop}")
+    if not plan.follow:
+        return Outcome(job.name, None, output)
+    try:
+        client.jobs.stream(job.name)
+    except (azure_error, KeyboardInterrupt) as error:
+        # The SDK tells of a failed job, a lost connection and Ctrl-C in the same way, so the status decides.
+        say(str(error))
+    exit_code = {"Completed": 0, "Failed": 1, "Canceled": 143}.get(client.jobs.get(job.name).status)
+    if exit_code is None:
+        raise JobError(f"No longer following {job.name}, which is still running and billed. To stop it: {stop}")
+    if exit_code == 143:
+        say(f"To go on from here, submit again with --set checkpoints={checkpoint_uri(plan)}")
+    return Outcome(job.name, exit_code, output)
+
+
+def command(plan: Plan[AzureMLSection], places: Mapping[str, str], checkpoints: str) -> str:
+    """The shell command. `places` and `checkpoints` are placeholders or variables, to be filled in on the node."""
+    words = ["wellcar", "train", f'--checkpoint_dir="{checkpoints}"']
+    # A command is one line, and the job reads a value in double quotes as JSON.
+    settings = {name: json.dumps(value) if "\n" in str(value) else value for name, value in plan.settings.items()}
+    for word in replace(plan, settings=settings).arguments(places, code_folder="."):
+        head, _, place = word.rpartition("=")
+        words.append(f'{_quote(head)}="{place}"' if place in places.values() and "$" in place else _quote(word))
+    return " ".join(words)
+
+
+def mounted(plan: Plan[AzureMLSection]) -> dict[str, Path | str]:
+    """The inputs that AzureML brings. The job reads S3 by itself."""
+    return {name: source for name, source in plan.inputs.items() if not str(source).startswith("s3://")}
+
+
+def checkpoint_uri(plan: Plan[AzureMLSection]) -> str:
+    return plan.section.checkpoints or f"azureml://datastores/workspaceblobstore/paths/wellcar/{plan.name}/checkpoints/"
+
+
+def _quote(word: str) -> str:
+    # The service fills in ${{...}} before any shell reads the command, so quotes alone do not protect it.
+    return shlex.quote(word).replace("${{", "$''{{")
+
+
+def _input(source: str | Path) -> dict[str, str]:
+    # Only the service knows what a URI names. A file's last part has an extension, and a data asset's a version.
+    is_file = source.is_file() if isinstance(source, Path) else re.search(r"://.*/[^/]*\.[a-zA-Z]\w*$", source)
+    return {"type": "uri_file" if is_file else "uri_folder", "path": str(source), "mode": "ro_mount"}
+
+
+def _load(job: dict[str, Any]) -> Any:
+    """The SDK's own object, which it checks against its schema without calling the service."""
+    sdk = require("azure.ai.ml", "submit")
+    refusals = (require("marshmallow", "submit").ValidationError, require("azure.core.exceptions", "submit").AzureError)
+    try:
+        return sdk.load_job(io.StringIO(json.dumps(job, ensure_ascii=False)))
+    except refusals as error:
+        raise UserError(f"AzureML would refuse this job. Check the azureml section. {str(error).strip()}") from error
+
+
+def _connect(section: AzureMLSection) -> Any:
+    sdk = require("azure.ai.ml", "submit")
+    credential = require("azure.identity", "submit").DefaultAzureCredential()
+    names = (section.subscription, section.resource_group, section.workspace)
+    if all(names):
+        return sdk.MLClient(credential, *names, enable_telemetry=False)
+    advice = "Give subscription, resource_group and workspace in the azureml section"
+    if any(names):
+        raise UserError(f"The workspace is named only in part. {advice}.")
+    try:
+        return sdk.MLClient.from_config(credential, enable_telemetry=False)
+    except sdk.exceptions.ValidationException as error:
+        raise UserError(f"No workspace is named. {advice}, or put its config.json in this folder.") from error

@@ -1,0 +1,135 @@
+"""Run a job in a container on this machine, through the Docker SDK."""
+
+import codecs
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from wellcar.job.console import say
+from wellcar.job.errors import UserError, require
+from wellcar.submit.plan import Outcome, Plan
+from wellcar.submit.sections import DockerSection, merged
+
+
+def request(plan: Plan[DockerSection]) -> dict[str, Any]:
+    """The arguments for the Docker SDK's `containers.create`."""
+    section = plan.section
+    # Everything is mounted at its own path, so the paths that the job prints and records hold outside it too.
+    read_only = {source: True for source in plan.inputs.values() if isinstance(source, Path)}
+    code_root = plan.code.root if plan.code else None
+    if code_root:
+        read_only[code_root] = False
+    read_only |= dict.fromkeys(_output_folders(plan), False)
+    folders = [f"--{name}={folder}" for name, folder in plan.folders.items()]
+    container: dict[str, Any] = {
+        "image": plan.image,
+        "name": plan.name,
+        "command": ["train", *folders, *plan.arguments({}, str(code_root))],
+        "working_dir": str(Path.cwd()),
+        "user": f"{os.getuid()}:{os.getgid()}",
+        "group_add": [str(group) for group in sorted(os.getgroups())],
+        "environment": section.env,
+        "mounts": [
+            {"Type": "bind", "Source": str(path), "Target": str(path), "ReadOnly": flag}
+            for path, flag in sorted(read_only.items())
+        ],
+        # What the kernel gives /dev/shm outside a container. It is a limit, and takes no memory until it is used.
+        "shm_size": psutil.virtual_memory().total // 2,
+        "tty": plan.follow and sys.stdout.isatty(),
+    }
+    if _has_gpu() if section.gpus is None else section.gpus:
+        container["device_requests"] = [{"Count": -1, "Capabilities": [["gpu"]]}]
+    if section.time_limit:
+        # Inside the container, the limit holds when nobody follows the job.
+        container["entrypoint"] = ["timeout", "--foreground", "--preserve-status", str(section.time_limit), "wellcar"]
+    return merged(container, section.request)
+
+
+def run(plan: Plan[DockerSection]) -> Outcome:
+    container = _create(plan)
+    output = str(_output_folders(plan)[0])
+    # Attached before the start, so that no line is missed.
+    stream = container.attach(stream=True, demux=True) if plan.follow else None
+    _start(container)
+    if stream is None:
+        say(f"Started {container.name}. Follow it with: docker logs --follow {container.name}")
+        return Outcome(container.name, None, output)
+    printer = threading.Thread(target=_print, args=(stream,), daemon=True)
+    printer.start()
+    exit_code = _wait(container)
+    printer.join()
+    container.remove()
+    return Outcome(container.name, exit_code, output)
+
+
+def _has_gpu() -> bool:
+    # WSL reaches its GPUs through /dev/dxg, whoever made them.
+    return Path("/dev/nvidiactl").exists() or (Path("/dev/dxg").exists() and shutil.which("nvidia-smi") is not None)
+
+
+def _output_folders(plan: Plan[DockerSection]) -> list[Path]:
+    return list({"output_dir": Path.cwd() / "outputs", **plan.folders}.values())
+
+
+def _create(plan: Plan[DockerSection]) -> Any:
+    docker = require("docker", "submit")
+    try:
+        client = docker.from_env()
+    except docker.errors.DockerException as error:
+        raise UserError(f"No Docker engine answers. Start it, or set DOCKER_HOST. ({error})") from error
+    arguments = request(plan)
+    try:
+        if not client.images.list(arguments["image"]):
+            _pull(client, arguments["image"])
+        for folder in _output_folders(plan):
+            folder.mkdir(parents=True, exist_ok=True)
+        return client.containers.create(**arguments)
+    except docker.errors.APIError as error:
+        raise UserError(f"Docker refused the job: {error.explanation}") from error
+    except TypeError as error:
+        raise UserError(f"docker.request takes the arguments of the Docker SDK's containers.create: {error}") from error
+    except PermissionError as error:
+        raise UserError(f"Cannot write to {error.filename}. Choose another folder with --output-dir.") from error
+
+
+def _pull(client: Any, image: str) -> None:
+    if "/" not in image:
+        raise UserError(f"Docker has no image {image}. Build it with `make image`, or name one with --set image=NAME.")
+    say(f"Pulling {image}")
+    client.images.pull(image)
+
+
+def _start(container: Any) -> None:
+    try:
+        container.start()
+    except require("docker", "submit").errors.APIError as error:
+        container.remove()
+        advice = " Install the NVIDIA Container Toolkit, or pass --set gpus=false." if "[[gpu]]" in str(error) else ""
+        raise UserError(f"Docker could not start the job: {error.explanation}.{advice}") from error
+
+
+def _print(stream: Any) -> None:
+    # A chunk can end inside a character.
+    decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
+    for chunks in stream:
+        for chunk, decoder, out in zip(chunks, decoders, (sys.stdout, sys.stderr), strict=True):
+            if chunk:
+                print(decoder.decode(chunk), end="", file=out, flush=True)
+
+
+def _wait(container: Any) -> int:
+    for signal in ("SIGINT", "SIGKILL"):
+        try:
+            return int(container.wait()["StatusCode"])
+        except KeyboardInterrupt:
+            if signal == "SIGINT":
+                say("Stopping the job and saving its work. Press Ctrl-C again to kill it.")
+            container.reload()
+            if container.status == "running":
+                container.kill(signal)
+    return int(container.wait()["StatusCode"])
