@@ -14,11 +14,9 @@ from wellcar.engine.task import Task
 from wellcar.job.code import local_modules
 from wellcar.job.secrets import redact
 from wellcar.job.settings import affects_result
+from wellcar.model.description import DESCRIPTION, FORMAT_VERSION, WEIGHTS
 from wellcar.tasks.catalogue import task_file
 
-FORMAT_VERSION = 1
-WEIGHTS = "model.pth"
-DESCRIPTION = "model.json"
 TASK_CODE = "task"
 
 

@@ -1,0 +1,114 @@
+"""Find a saved model, and read what `model.json` says of it. The supervisor calls this, so it loads no torch."""
+
+import hashlib
+import json
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wellcar.job.channel import Channel, is_marker
+from wellcar.job.errors import UserError
+from wellcar.job.secrets import HIDDEN
+from wellcar.storage.archive import is_archive, unpack
+from wellcar.storage.s3 import download, is_s3
+from wellcar.tasks.catalogue import BUILT_IN
+
+FORMAT_VERSION = 1
+WEIGHTS = "model.pth"
+DESCRIPTION = "model.json"
+# Where a model lies below what people point at: an output folder, or SageMaker's JOB/output/model.tar.gz.
+_USUAL_PLACES = ("model", "model.tar.gz", "latest", "output", "outputs")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """With no `task`, it is only weights: the library Trainer's, or a bare `model.pth`."""
+
+    folder: Path
+    weights: Path
+    task: str | None = None
+    """A built-in task's name, or `/absolute/file.py:Name` inside the folder."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    state: Any = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    complete: bool = True
+
+
+def open_model(location: str | Path, scratch: Path) -> SavedModel:
+    """`location` is a folder, an archive or an s3:// location. What must be unpacked or fetched goes into `scratch`."""
+    name = str(location)
+    path = download(name, Path(tempfile.mkdtemp(dir=scratch))) if is_s3(name) else Path(name).expanduser().absolute()
+    try:
+        found = _find(path, scratch, name)
+    except FileNotFoundError:
+        raise UserError(f"The model {name} does not exist. Give a model folder, or its model.tar.gz.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read the model at {error.filename or name}: {error.strerror}.") from None
+    return _describe(found) if found.name == DESCRIPTION else SavedModel(found.parent, found)
+
+
+def saved_task(channel: Channel, scratch: Path) -> str | None:
+    """The task that a warm start from `channel` defaults to."""
+    return open_model(channel.path, scratch).task
+
+
+def _find(path: Path, scratch: Path, name: str) -> Path:
+    """The model's description or, failing that, its weights."""
+    path.stat()
+    for _ in range(8):
+        if path.is_file() and (path.name == DESCRIPTION or path.suffix in (".pth", ".pt")):
+            described = path.name == WEIGHTS and path.with_name(DESCRIPTION).is_file()
+            return path.with_name(DESCRIPTION) if described else path
+        if is_archive(path):
+            path = _unpacked(path, scratch)
+        if not path.is_dir():
+            raise UserError(f"{name} is not a model. Give a model folder, or its model.tar.gz.")
+        entries = sorted(entry.name for entry in path.iterdir() if not is_marker(entry.name))
+        inner = next((place for place in (DESCRIPTION, WEIGHTS, *_USUAL_PLACES) if place in entries), None)
+        if inner is None and len(entries) != 1:
+            held = ", ".join(entries[:8]) + (", ..." if entries[8:] else "")
+            raise UserError(f"{name} holds no {DESCRIPTION}, so it is not a model folder. It has: {held or 'nothing'}.")
+        path /= inner or entries[0]
+    raise UserError(f"{name} holds no {DESCRIPTION}, so it is not a model folder.")
+
+
+def _unpacked(archive: Path, scratch: Path) -> Path:
+    """Once for all the processes that share `scratch`."""
+    folder = scratch / f"model-{hashlib.sha256(bytes(archive)).hexdigest()[:12]}"
+    if not folder.is_dir():
+        mine = unpack(archive, Path(tempfile.mkdtemp(dir=scratch)))
+        try:
+            mine.rename(folder)
+        except OSError:
+            return mine  # Another process was quicker.
+    return folder
+
+
+def _describe(file: Path) -> SavedModel:
+    folder = file.parent
+    try:
+        fields = json.loads(file.read_bytes())
+        if fields["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{file} has format {fields['format_version']}, and this wellcar reads up to {FORMAT_VERSION}. "
+                f"Use wellcar {fields.get('wellcar_version')} or later."
+            )
+        task = fields["task"]
+        saved = SavedModel(
+            folder,
+            folder / WEIGHTS,
+            task if task is None or task in BUILT_IN else str(folder / task),
+            # A secret was not saved, so its setting goes back to its default.
+            {name: value for name, value in fields["settings"].items() if value != HIDDEN},
+            fields["preprocessing"],
+            fields["metrics"],
+            fields["complete"],
+        )
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UserError(f"{file} is damaged, or was not written by wellcar ({error!r}).") from None
+    if not saved.weights.is_file():
+        raise UserError(f"{saved.weights} is missing. Copy the whole model folder.")
+    return saved
