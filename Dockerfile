@@ -41,8 +41,7 @@ RUN /opt/wellcar/install-pins.sh /opt/wellcar/others.txt
 
 
 FROM tools AS package
-COPY pyproject.toml README.md LICENSE* entrypoint.py ./
-COPY train train
+COPY . .
 RUN uv build --quiet --wheel --no-build-isolation --python /opt/tools/bin/python --out-dir /dist \
     && uv pip install --quiet --no-deps --no-cache --python /opt/venv/bin/python --prefix /staged/opt/venv /dist/*.whl \
     && python -m compileall -q -s /staged -p / /staged \

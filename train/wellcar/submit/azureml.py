@@ -1,7 +1,9 @@
 """Start an AzureML command job, through SDK v2."""
 
+import contextlib
 import io
 import json
+import logging
 import re
 import shlex
 from collections.abc import Mapping
@@ -62,13 +64,13 @@ def command_job(plan: Plan[AzureMLSection]) -> Any:
     return _load(job)
 
 
-def run(plan: Plan[AzureMLSection], client: Any = None) -> Outcome:
+def run(plan: Plan[AzureMLSection]) -> Outcome:
     job = command_job(plan)
     if plan.folders:
         say(f"Left out, since AzureML has folders of its own: {', '.join(plan.folders)}.")
     azure_error = require("azure.core.exceptions", "submit").AzureError
     try:
-        client = client or _connect(plan.section)
+        client = _connect(plan.section)
         job = client.jobs.create_or_update(job)
     except azure_error as error:
         raise UserError(f"AzureML did not take the job: {error}") from error
@@ -83,9 +85,11 @@ def run(plan: Plan[AzureMLSection], client: Any = None) -> Outcome:
     except (azure_error, KeyboardInterrupt) as error:
         # The SDK tells of a failed job, a lost connection and Ctrl-C in the same way, so the status decides.
         say(str(error))
-    exit_code = {"Completed": 0, "Failed": 1, "Canceled": 143}.get(client.jobs.get(job.name).status)
+    exit_code = None
+    with contextlib.suppress(azure_error):
+        exit_code = {"Completed": 0, "Failed": 1, "Canceled": 143}.get(client.jobs.get(job.name).status)
     if exit_code is None:
-        raise JobError(f"No longer following {job.name}, which is still running and billed. To stop it: {stop}")
+        raise JobError(f"No longer following {job.name}, which may still be running and billed. To stop it: {stop}")
     if exit_code == 143:
         say(f"To go on from here, submit again with --set checkpoints={checkpoint_uri(plan)}")
     return Outcome(job.name, exit_code, output)
@@ -96,9 +100,11 @@ def command(plan: Plan[AzureMLSection], places: Mapping[str, str], checkpoints: 
     words = ["wellcar", "train", f'--checkpoint_dir="{checkpoints}"']
     # A command is one line, and the job reads a value in double quotes as JSON.
     settings = {name: json.dumps(value) if "\n" in str(value) else value for name, value in plan.settings.items()}
-    for word in replace(plan, settings=settings).arguments(places, code_folder="."):
-        head, _, place = word.rpartition("=")
-        words.append(f'{_quote(head)}="{place}"' if place in places.values() and "$" in place else _quote(word))
+    # No argument can hold a NUL, so one safely marks where a place begins.
+    marked = {name: f"\0{place}" for name, place in places.items()}
+    for word in replace(plan, settings=settings).arguments(marked, code_folder="."):
+        head, _, place = word.partition("\0")
+        words.append(_quote(head) + (f'"{place}"' if place else ""))
     return " ".join(words)
 
 
@@ -125,6 +131,8 @@ def _input(source: str | Path) -> dict[str, str]:
 def _load(job: dict[str, Any]) -> Any:
     """The SDK's own object, which it checks against its schema without calling the service."""
     sdk = require("azure.ai.ml", "submit")
+    # It would otherwise warn of six experimental classes that the job does not use.
+    logging.getLogger("azure.ai.ml._utils._experimental").setLevel(logging.ERROR)
     refusals = (require("marshmallow", "submit").ValidationError, require("azure.core.exceptions", "submit").AzureError)
     try:
         return sdk.load_job(io.StringIO(json.dumps(job, ensure_ascii=False)))

@@ -32,7 +32,8 @@ def build(plan: Plan[AzureMLSection]) -> Any:
         if isinstance(source, Path):
             folder = f"wellcar-inputs/{name}"
             files |= {f"{folder}/{inner}": path for inner, path in data_files(source).items()}
-            places[name] = f"{folder}/{source.name}" if source.is_file() else folder
+            inside = re.sub(r'(["$`\\])', r"\\\1", source.name)  # A place stands in double quotes.
+            places[name] = f"{folder}/{inside}" if source.is_file() else folder
     _check_size(files)
 
     checkpoints = places.pop("checkpoints")
