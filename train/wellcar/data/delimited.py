@@ -1,0 +1,175 @@
+"""Read CSV and its kin. Plain stretches go through Arrow; odd ones through `csv`, which can say what is wrong."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from wellcar.data.cells import as_array, trim
+from wellcar.data.decoding import MAX_LINE, Lines
+from wellcar.data.layout import SAMPLE_ROWS, Hints, Layout, Row, find_layout, is_value, to_table, usual_width
+from wellcar.data.origin import Origin, stamp
+from wellcar.job.console import say
+from wellcar.job.errors import UserError
+
+BATCH_CHARACTERS = 8 << 20
+_SAMPLE_CHARACTERS = 1 << 20
+# Where two fit equally, the earlier wins: commas also turn up in text and in numbers.
+_SEPARATORS = "\t;|\x01,"
+_FENCE = re.compile(r"```\w*")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool = True
+
+    def split(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        if self.separator == " ":
+            lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
+        if not self.quoted:
+            return csv.reader(lines, delimiter=self.separator, quoting=csv.QUOTE_NONE, skipinitialspace=True)
+        # `csv` accepts padding before an opening quote, but not after a closing one.
+        padding = re.compile(f'" +(?={re.escape(self.separator)}|$)')
+        lines = (padding.sub('"', line) if '" ' in line and line.count('"') % 2 == 0 else line for line in lines)
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+
+
+def read_delimited(lines: Lines, hints: Hints) -> Iterator[pa.Table]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    sample = lines.read(_SAMPLE_CHARACTERS)
+    separator = hints.settings.separator
+    if declared := re.match(r'"?sep=(.)"?[,;]*\n', sample, re.IGNORECASE):
+        separator, sample = separator or declared[1], "\n" + sample[declared.end() :]
+    if re.search(r"[\x02-\x08\x0e-\x19]", sample[:4096]) and "\0" in sample[:4096]:
+        raise UserError(f"{lines.file} is not a table. Give CSV, TSV, Parquet, JSON Lines or xlsx.")
+    dialect, rows = _find_dialect(sample, separator, hints, lines.file)
+    if not rows:
+        return
+    source = Origin(lines.file, "line")
+    layout = find_layout(rows, source, hints)
+    source = replace(source, header=layout.header)
+    lines.unread(sample)
+    for _ in range(layout.after or bool(declared)):
+        next(lines)
+    while text := lines.read(BATCH_CHARACTERS):
+        count = lines.last_count
+        if (table := _parse_plain(text, count, dialect, layout)) is not None:
+            yield stamp(table, source, np.arange(lines.taken - count, lines.taken) + 1)
+        else:
+            lines.unread(text)
+            yield from _parse_carefully(lines, lines.taken + count, dialect, layout, source)
+
+
+def _find_dialect(sample: str, separator: str | None, hints: Hints, file: str) -> tuple[Dialect, list[Row]]:
+    quoting = [True, False] if hints.settings.quoted is None else [hints.settings.quoted]
+    separators = [separator] if separator else [mark for mark in _SEPARATORS if mark in sample]
+    best: tuple[float, Dialect, list[Row]] | None = None
+    for dialect in (Dialect(mark, quoted) for mark in separators for quoted in quoting):
+        if not dialect.quoted and len(quoting) > 1 and _quotes_pair_up(sample, dialect):
+            continue
+        rows = _first_rows(sample, dialect, hints)
+        if not rows or ((width := usual_width(rows[len(rows) // 2 :])) == 1 and not separator):
+            continue
+        fit = sum(len(row.cells) == width for row in rows) / len(rows)
+        # Text with a comma here and there is one column, unless the first line has the separator too.
+        if fit < 0.75 and len(rows[0].cells) == 1 and not separator and (width < 3 or fit < 0.3):
+            continue
+        if dialect.quoted and not _quotes_pair_up(sample, dialect):
+            fit -= 0.001
+        if best is None or fit > best[0]:
+            best = fit, dialect, rows
+    if best:
+        if not best[1].quoted and len(quoting) > 1:
+            say(f"{file} has quotes that do not pair up, so they are read as plain text. --quoted true forbids this.")
+        return best[1], best[2]
+    spaced = _first_rows(sample, Dialect(" "), hints)
+    cells = [cell for row in spaced for cell in row.cells]
+    if spaced and len({len(row.cells) for row in spaced[1:]}) <= 1 and sum(map(is_value, cells)) > 0.6 * len(cells):
+        return Dialect(" "), spaced
+    single = Dialect(separator or "\x1f")
+    single = replace(single, quoted=quoting[0] and (len(quoting) == 1 or _quotes_pair_up(sample, single)))
+    return single, _first_rows(sample, single, hints)
+
+
+def _quotes_pair_up(sample: str, dialect: Dialect) -> bool:
+    if '"' not in sample:
+        return True
+    try:
+        for _ in replace(dialect, quoted=True).split(io.StringIO(sample)):
+            pass
+    except csv.Error as error:
+        # A sample may stop in the middle of a field that has several lines.
+        return "end of data" in str(error) and len(sample) >= _SAMPLE_CHARACTERS
+    return True
+
+
+def _first_rows(sample: str, dialect: Dialect, hints: Hints) -> list[Row]:
+    """Each with the number of its last line."""
+    rows: list[Row] = []
+    reader = dialect.split(io.StringIO(sample))
+    while len(rows) < SAMPLE_ROWS:
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            break
+        except csv.Error:
+            continue
+        if not _is_gap(cells) and (any(cells) or hints.request):
+            rows.append(Row(reader.line_num, cells))  # type: ignore[attr-defined]
+    return rows
+
+
+def _is_gap(cells: list[str]) -> bool:
+    return not cells or (len(cells) == 1 and (not cells[0].strip() or bool(_FENCE.fullmatch(cells[0]))))
+
+
+def _parse_plain(text: str, count: int, dialect: Dialect, layout: Layout) -> pa.Table | None:
+    """The table, if each of the `count` lines is one row of the usual width."""
+    quotes = dialect.quoted and '"' in text
+    if dialect.separator == " " or layout.width < max(2, len(layout.names)):
+        return None
+    last_line = text[text.rfind("\n", 0, -1) + 1 :]
+    if quotes and (f'{dialect.separator} "' in text or not _quotes_pair_up(last_line, dialect)):
+        return None
+    names = [str(index) for index in range(layout.width)]
+    data = text.encode()
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=dialect.separator, quote_char='"' if quotes else False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = [trim(as_array(column)) for column in table.columns]
+    if len(table) != count or any(extra.null_count < count for extra in columns[len(layout.names) :]):
+        return None
+    return pa.table(columns[: len(layout.names)], names=layout.names)
+
+
+def _parse_carefully(lines: Lines, until: int, dialect: Dialect, layout: Layout, source: Origin) -> Iterator[pa.Table]:
+    rows: list[Row] = []
+    reader = dialect.split(lines)
+    while (line := lines.taken + 1) <= until:
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            cause = "is too long" if "limit" in str(error) else "does not end where its closing quote is"
+            raise UserError(
+                f"{source.file}, line {line}: a quoted field {cause}. "
+                'Double each quote inside a field (""), or give --quoted false if quotes are plain text here.'
+            ) from None
+        if not _is_gap(cells) and (len(cells) >= len(layout.names) or "".join(cells).strip()):
+            rows.append(Row(line, cells))
+        if len(rows) * layout.width >= 500_000:
+            yield to_table(rows, layout, source)
+            rows = []
+    if rows:
+        yield to_table(rows, layout, source)

@@ -1,0 +1,124 @@
+"""Class labels. They are text, and keep the spelling that the training data gave them."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from wellcar.data.cells import MISSING, as_text
+from wellcar.data.names import listing
+from wellcar.job.console import say, warn
+from wellcar.job.errors import UserError
+
+NO_LABEL = -1
+UNSEEN = -100
+"""What torch's losses ignore."""
+MAX_CLASSES = 50_000
+
+# `none` and `-` are real classes too often to be taken for gaps.
+_NO_LABEL = frozenset(MISSING) - {"none", "-", "--", "."}
+_WHOLE = re.compile(r"(-?\d+)[.,]0")
+
+
+def label_key(label: str) -> str:
+    """One value that programs spell in several ways has one key: 1 and 1.0, or TRUE and true. 007 is not 7."""
+    if whole := _WHOLE.fullmatch(label):
+        return whole[1]
+    return label.lower() if label.lower() in ("true", "false") else unicodedata.normalize("NFC", label)
+
+
+def count_labels(column: Any, missing: Sequence[str] | None = None) -> Counter[str]:
+    """Rows that have no label are counted under the empty string."""
+    counts: Counter[str] = Counter()
+    gaps, found = _gaps(missing), as_text(column).value_counts()
+    for label, count in zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True):
+        counts["" if label is None or label.lower() in gaps else label] += count
+    return counts
+
+
+def fit_classes(counts: Mapping[str, int], positive_class: str | None = None) -> dict[str, Any]:
+    """The part of a task's state that describes its classes."""
+    spellings: dict[str, list[str]] = {}
+    for label in sorted(filter(None, counts), key=lambda label: (-counts[label], label)):
+        spellings.setdefault(label_key(label), []).append(label)
+    classes = sorted((labels[0] for labels in spellings.values()), key=_natural_order)
+    if len(classes) < 2:
+        found = f"only one class, {classes[0]!r}" if classes else "no labels"
+        raise UserError(f"The training data has {found}. It takes two classes or more: check the data and the target.")
+    if len(classes) > MAX_CLASSES:
+        raise UserError(f"The target has over {MAX_CLASSES:,} classes, which is the limit. Is it the right column?")
+    for labels in spellings.values():
+        if len(labels) > 1:
+            say(f"Labels {listing(labels)} are read as one class, {labels[0]!r}.")
+    loose = Counter(map(_loose, classes))
+    if alike := [label for label in classes if loose[_loose(label)] > 1]:
+        warn(f"These labels look alike, but are separate classes: {listing(alike)}.")
+    sizes = [sum(counts[spelling] for spelling in spellings[label_key(label)]) for label in classes]
+    return {"classes": classes, "class_counts": sizes, "positive_class": _positive(classes, sizes, positive_class)}
+
+
+def find_class(classes: Sequence[str], label: str, setting: str) -> int:
+    keys = [label_key(name) for name in classes]
+    if label_key(label) not in keys:
+        raise UserError(f"Setting {setting} names {label!r}, which is not a class. The classes are {listing(classes)}.")
+    return keys.index(label_key(label))
+
+
+def check_labels(counts: Mapping[str, int], classes: Sequence[str], channel: str) -> None:
+    """Say how many of a channel's rows have no label, and name the labels that training never saw."""
+    labelled = sum(counts.values()) - counts.get("", 0)
+    if not labelled:
+        raise UserError(f"Channel {channel} has no row with a label. Use `wellcar predict` for rows without one.")
+    if counts.get(""):
+        warn(f"Channel {channel}: left out {counts['']:,} rows that have no label. --missing says what counts as none.")
+    known = set(map(label_key, classes))
+    unseen = sorted(label for label in counts if label and label_key(label) not in known)
+    if not unseen:
+        return
+    rows = sum(counts[label] for label in unseen)
+    problem = (
+        f"Channel {channel} has labels that training never saw, in {rows:,} of {labelled:,} rows: {listing(unseen)}. "
+        f"Training has {listing(classes)}."
+    )
+    if set(map(_loose, unseen)) & set(map(_loose, classes)):
+        raise UserError(f"{problem} Spell them the same way in both.")
+    if 2 * rows >= labelled or channel == "train":
+        raise UserError(f"{problem} Check that both have the same target, spelled the same way.")
+    warn(f"{problem} Those rows count as wrong.")
+
+
+def encode_labels(column: Any, classes: Sequence[str], missing: Sequence[str] | None = None) -> npt.NDArray[np.int64]:
+    """Each row's index in `classes`, NO_LABEL or UNSEEN."""
+    index, gaps = {label_key(label): number for number, label in enumerate(classes)}, _gaps(missing)
+    coded = as_text(column).dictionary_encode()
+    labels = coded.dictionary.to_pylist()
+    codes = [index.get(label_key(label), NO_LABEL if label.lower() in gaps else UNSEEN) for label in labels]
+    return np.array([*codes, NO_LABEL], np.int64)[np.asarray(coded.indices.fill_null(len(codes)))]
+
+
+def _gaps(missing: Sequence[str] | None) -> frozenset[str]:
+    return _NO_LABEL if missing is None else frozenset(word.lower() for word in missing)
+
+
+def _loose(label: str) -> str:
+    return label_key(label).casefold().strip(" .'\"")
+
+
+def _natural_order(label: str) -> tuple[int, float, str]:
+    key = label_key(label)
+    return (0, float(key), key) if re.fullmatch(r"-?\d+(\.\d+)?", key) else (1, 0, key)
+
+
+def _positive(classes: list[str], sizes: list[int], wanted: str | None) -> str | None:
+    if len(classes) > 2:
+        if wanted is not None:
+            raise UserError(f"Setting positive_class needs two classes, but there are {len(classes)}. Leave it out.")
+        return None
+    if wanted is not None:
+        return classes[find_class(classes, wanted, "positive_class")]
+    usual = [label for label in classes if _loose(label) in ("1", "true", "yes", "y", "positive")]
+    return usual[0] if usual and _loose(classes[1]) != "2" else classes[sizes[1] <= sizes[0]]

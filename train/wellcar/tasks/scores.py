@@ -1,0 +1,162 @@
+"""Losses, scores and charts for classes and for quantities. Each score has a baseline: what a constant guess gets.
+
+A score that the rows leave undefined, such as ROC AUC on one class, is NaN.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch.nn import functional
+
+from wellcar.engine.task import Loss, Metric
+from wellcar.tasks.labels import find_class
+
+Array = npt.NDArray[Any]
+Score = Callable[[Array, Array], float]
+
+_CHART_CLASSES = 30
+_CHART_POINTS = 2000
+
+
+class ClassLoss:
+    """Cross-entropy. Weights are scaled to average 1 over the training rows, so it stays a mean over samples."""
+
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        class_weight: str | Mapping[str, float] | None = None,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        self.label_smoothing = label_smoothing
+        self.weights: torch.Tensor | None = None
+        if class_weight:
+            counts = np.maximum(state["class_counts"], 1)
+            weights = 1 / counts
+            if not isinstance(class_weight, str):
+                weights = np.ones(len(counts))
+                for label, weight in class_weight.items():
+                    weights[find_class(state["classes"], label, "class_weight")] = weight
+            self.weights = torch.tensor(weights / np.average(weights, weights=counts), dtype=torch.float32)
+
+    def __call__(self, logits: torch.Tensor, target: torch.Tensor) -> Loss:
+        logits, training = logits.float(), torch.is_grad_enabled()
+        if self.weights is not None:
+            self.weights = self.weights.to(logits.device)
+        smoothing = self.label_smoothing if training else 0.0
+        reduction = "mean" if training and self.weights is None else "sum"
+        total = functional.cross_entropy(logits, target, self.weights, reduction=reduction, label_smoothing=smoothing)
+        if training:
+            return Loss(total if reduction == "mean" else total / len(target), None, logits, target)
+        # Only scored rows can have a label that training never saw. They have no loss.
+        count = (target >= 0).sum()
+        return Loss(total / count.clamp(min=1), count, logits, target)
+
+
+def class_metrics(state: Mapping[str, Any]) -> dict[str, Metric]:
+    commonest = int(np.argmax(state["class_counts"]))
+    metrics = _with_baselines(
+        {"accuracy": _accuracy, "macro_f1": _macro_f1}, lambda logits, target: (logits.argmax(1), target), commonest
+    )
+    if len(state["classes"]) == 2:
+        positive = state["classes"].index(state["positive_class"])
+        metrics |= _with_baselines(
+            {"roc_auc": _roc_auc, "average_precision": _average_precision},
+            lambda logits, target: (logits[:, positive].double() - logits[:, 1 - positive], target == positive),
+            0,
+        )
+    return metrics
+
+
+def quantity_metrics(mean: float) -> dict[str, Metric]:
+    """`mean` is that of the training targets."""
+    return _with_baselines(
+        {"rmse": _rmse, "mae": _mae, "r2": _r2}, lambda out, true: (out.double(), true.double()), mean
+    )
+
+
+def class_predictions(state: Mapping[str, Any], logits: torch.Tensor) -> dict[str, Any]:
+    classes, probabilities = state["classes"], logits.float().softmax(1).cpu().numpy()
+    return {
+        "prediction": [classes[index] for index in probabilities.argmax(1)],
+        **{f"probability_{label}": probabilities[:, index] for index, label in enumerate(classes)},
+    }
+
+
+def confusion_chart(state: Mapping[str, Any], output: torch.Tensor, target: torch.Tensor) -> dict[str, Any]:
+    """The commonest classes have a row each. The rest, and labels that training never saw, share one."""
+    shown = np.sort(np.argsort(-np.array(state["class_counts"]), kind="stable")[:_CHART_CLASSES])
+    slots = np.full(len(state["classes"]) + 1, len(shown))
+    slots[shown] = np.arange(len(shown))
+    true, guessed = slots[target.clamp(min=-1).numpy()], slots[output.argmax(1).numpy()]
+    labels = [state["classes"][index] for index in shown]
+    if max(true.max(), guessed.max()) == len(shown):
+        labels.append("(other)")
+    counts = np.bincount(true * len(labels) + guessed, minlength=len(labels) ** 2).reshape(len(labels), -1)
+    return {"type": "confusion", "labels": labels, "counts": counts.tolist()}
+
+
+def residual_chart(output: torch.Tensor, target: torch.Tensor) -> dict[str, Any]:
+    step = math.ceil(len(target) / _CHART_POINTS)
+    return {"type": "residuals", "actual": target[::step].tolist(), "predicted": output[::step].tolist()}
+
+
+def _with_baselines(
+    scores: Mapping[str, Score], view: Callable[[Any, Any], tuple[Any, Any]], guess: float
+) -> dict[str, Metric]:
+    def compute(score: Score, constant: bool, output: torch.Tensor, target: torch.Tensor) -> float:
+        guessed, true = (part.numpy() for part in view(output, target))
+        return float(score(np.full(len(true), guess) if constant else guessed, true))
+
+    return {
+        f"{prefix}{name}": partial(compute, score, bool(prefix))
+        for name, score in scores.items()
+        for prefix in ("", "baseline_")
+    }
+
+
+def _accuracy(guessed: Array, true: Array) -> float:
+    return float(np.mean(guessed == true))
+
+
+def _macro_f1(guessed: Array, true: Array) -> float:
+    """Over the classes that occur or are guessed."""
+    classes, both = np.unique(np.concatenate([guessed, true]), return_inverse=True)
+    hits = np.bincount(both[: len(true)][guessed == true], minlength=len(classes))
+    return float(np.mean(2 * hits / np.bincount(both)))
+
+
+def _ranked_counts(score: Array, positive: Array) -> tuple[Array, Array]:
+    """How many positives and negatives have each distinct score, from the highest down."""
+    _, rank = np.unique(-score, return_inverse=True)
+    return np.bincount(rank, positive), np.bincount(rank, ~positive)
+
+
+def _roc_auc(score: Array, positive: Array) -> float:
+    if positive.all() or not positive.any():
+        return math.nan
+    hits, misses = _ranked_counts(score, positive)
+    return float(np.sum(misses * (np.cumsum(hits) - hits / 2)) / (hits.sum() * misses.sum()))
+
+
+def _average_precision(score: Array, positive: Array) -> float:
+    if not positive.any():
+        return math.nan
+    hits, misses = _ranked_counts(score, positive)
+    return float(np.sum(hits * np.cumsum(hits) / np.cumsum(hits + misses)) / hits.sum())
+
+
+def _rmse(guessed: Array, true: Array) -> float:
+    return math.sqrt(np.mean((guessed - true) ** 2))
+
+
+def _mae(guessed: Array, true: Array) -> float:
+    return float(np.mean(np.abs(guessed - true)))
+
+
+def _r2(guessed: Array, true: Array) -> float:
+    return float(1 - np.mean((guessed - true) ** 2) / true.var()) if np.ptp(true) else math.nan
