@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from wellcar.job.settings import Settings
     from wellcar.library.trainer import Trainer
     from wellcar.model.loading import load
-    from wellcar.tracking.user_log import log
+    from wellcar.tracking.tracker import Tracker
+    from wellcar.tracking.user_log import log, tracked_run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,11 +27,13 @@ __all__ = [
     "Loss",
     "Settings",
     "Task",
+    "Tracker",
     "Trainer",
     "UserError",
     "load",
     "log",
     "metric_definitions",
+    "tracked_run",
 ]
 
 _HOMES = {
@@ -40,11 +43,13 @@ _HOMES = {
     "Loss": "engine.task",
     "Settings": "job.settings",
     "Task": "engine.task",
+    "Tracker": "tracking.tracker",
     "Trainer": "library.trainer",
     "UserError": "job.errors",
     "load": "model.loading",
     "log": "tracking.user_log",
     "metric_definitions": "job.metric_lines",
+    "tracked_run": "tracking.user_log",
 }
 
 

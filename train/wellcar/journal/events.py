@@ -5,13 +5,15 @@
 | start | format_version, run, attempt, name, fingerprint, platform, tracking |
 | begin | step, monitor, mode: the loop starts, from a checkpoint if step is above 0 |
 | params, tags | values |
-| metrics | step, values, scope; epoch (from 1) where the scope is `epoch` |
+| metrics | step, values, scope; epoch (from 1) and seconds where the scope is `epoch` |
+| histograms | step, values: for each name, `counts` in equal bins from `low` to `high` |
 | artifact | path, relative to the journal's folder; role |
 | chart | name, chart |
 | status | status, message |
 
 Every start of the job appends a `start` with the same `run` and the next `attempt`, and, unless it is killed
-outright, ends with a `status`. Readers skip kinds and fields that they do not know.
+outright, has a `status`. A `system` point's step is the seconds since the run first started.
+Readers skip kinds and fields that they do not know.
 """
 
 from typing import Any, Literal

@@ -1,6 +1,7 @@
 """Read a journal, whole or from where a reader left off, in flat memory."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,16 +37,16 @@ class Replays:
         if item["kind"] == "start":
             self.earlier.update(self.current)
             self.current.clear()
-        if item["kind"] != "metrics":
+        if item["kind"] not in ("metrics", "histograms"):
             return item
         step = item["step"]
-        values = {name: value for name, value in item["values"].items() if step > self.earlier.get(name, -1)}
+        values = {name: value for name, value in item["values"].items() if step > self.earlier.get(name, -math.inf)}
         for name in values:
             self.current[name] = max(step, self.current.get(name, step))
         return {**item, "values": values} if values else None
 
 
-def history(path: Path) -> Iterator[Event]:
+def history(path: Path, offset: int = 0) -> Iterator[Event]:
     """Every event of a run, with each point once."""
     replays = Replays()
-    return (kept for item, _ in tail(path) if (kept := replays.filter(item)))
+    return (kept for item, _ in tail(path, offset) if (kept := replays.filter(item)))

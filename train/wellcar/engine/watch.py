@@ -1,0 +1,50 @@
+"""Histograms of gradients and weights, written to the journal for the trackers that show them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from wellcar.engine.callbacks import Callback, Run
+from wellcar.job.tracking_settings import TrackingSettings
+from wellcar.journal.writer import Journal
+
+_BINS = 64
+
+
+def watch_callbacks(settings: TrackingSettings, journal: Journal) -> list[Callback]:
+    return [] if settings.wandb_watch == "none" else [_Watch(journal, settings.wandb_watch, settings.wandb_watch_every)]
+
+
+@dataclass
+class _Watch(Callback):
+    journal: Journal
+    what: str
+    every: int
+
+    def on_step(self, run: Run) -> None:
+        if run.step % self.every:
+            return
+        values = {}
+        for name, parameter in run.model.named_parameters():
+            if self.what != "weights" and parameter.grad is not None:
+                values[f"gradients/{name}"] = _histogram(parameter.grad)
+            if self.what != "gradients":
+                values[f"parameters/{name}"] = _histogram(parameter)
+        self.journal.append("histograms", step=run.step, values={name: item for name, item in values.items() if item})
+
+
+def _histogram(tensor: torch.Tensor) -> dict[str, Any] | None:
+    tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()  # Only rank 0 is here, so a sharded tensor cannot be gathered.
+    values = (tensor.coalesce().values() if tensor.is_sparse else tensor).float().flatten()
+    values = values[values.isfinite()]
+    if not len(values):
+        return None
+    low, high = (float(bound) for bound in values.aminmax())
+    if low == high:
+        low, high = low - 0.5, high + 0.5
+    # Unlike histc, bincount is allowed on a GPU when deterministic algorithms are asked for.
+    bins = ((values.double() - low) * (_BINS / (high - low))).long().clamp_(0, _BINS - 1)
+    return {"counts": bins.bincount(minlength=_BINS).tolist(), "low": low, "high": high}

@@ -1,0 +1,55 @@
+"""Everything that a journal says about its run, apart from the points."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wellcar.job.errors import UserError
+from wellcar.journal.events import FORMAT_VERSION, Event
+from wellcar.journal.flatten import flatten
+from wellcar.journal.reader import tail
+
+
+@dataclass
+class Facts:
+    starts: list[Event] = field(default_factory=list)
+    begin: Event | None = None
+    status: Event | None = None
+    """How the latest attempt ended, if it has."""
+    params: dict[str, Any] = field(default_factory=dict)
+    """Flat, each with its latest value."""
+    first_params: dict[str, Any] = field(default_factory=dict)
+    tags: dict[str, Any] = field(default_factory=dict)
+    artifacts: dict[str, Event] = field(default_factory=dict)
+    """The latest event for each path."""
+    origin: int = 0
+    """The offset at which this run starts. An earlier run in the same file is passed over."""
+    offset: int = 0
+
+    def read(self, path: Path) -> "Facts":
+        """Take in what has been appended since the last call."""
+        for item, offset in tail(path, self.offset):
+            self.add(item, offset, path)
+        return self
+
+    def add(self, item: Event, offset: int, path: Path) -> None:
+        match item["kind"]:
+            case "start":
+                if item.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+                    raise UserError(f"{path} was written by a later wellcar. Run: pip install --upgrade wellcar")
+                if self.starts and self.starts[0]["run"] != item["run"]:
+                    vars(self).update(vars(Facts(origin=self.offset)))
+                self.starts.append(item)
+                self.status = None
+            case "begin":
+                self.begin = item
+            case "status":
+                self.status = item
+            case "params":
+                self.params |= flatten(item["values"])
+                self.first_params = self.params | self.first_params
+            case "tags":
+                self.tags |= flatten(item["values"])
+            case "artifact":
+                self.artifacts[item["path"]] = item
+        self.offset = offset

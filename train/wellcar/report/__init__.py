@@ -1,0 +1,1 @@
+"""What people read about runs: the HTML report, and the table of `wellcar runs`."""

@@ -1,0 +1,108 @@
+"""One pass over a journal, keeping what the report shows."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wellcar.journal.events import FILE_NAME, Event
+from wellcar.journal.facts import Facts
+from wellcar.journal.reader import Replays, tail
+from wellcar.report.series import Series
+
+_MOST_SERIES = 200
+
+
+@dataclass
+class Attempt:
+    started: int
+    ended: int
+    first_step: int | None = None
+    last_step: int | None = None
+    status: str | None = None
+    message: str = ""
+
+
+@dataclass
+class Summary:
+    facts: Facts = field(default_factory=Facts)
+    attempts: list[Attempt] = field(default_factory=list)
+    series: dict[str, Series] = field(default_factory=dict)
+    final: dict[str, float] = field(default_factory=dict)
+    """The saved model's metrics."""
+    seconds: Counter[str] = field(default_factory=Counter)
+    charts: dict[str, Any] = field(default_factory=dict)
+    epochs: int = 0
+    left_out: bool = False
+    """There were more metrics than a page can show."""
+
+    @property
+    def steps(self) -> int:
+        return max((attempt.last_step or 0 for attempt in self.attempts), default=0)
+
+    @property
+    def duration(self) -> float:
+        """Without the time between attempts, when nothing ran."""
+        return sum(attempt.ended - attempt.started for attempt in self.attempts) / 1000
+
+
+def summarise(output: Path) -> Summary:
+    journal, summary, replays = output / FILE_NAME, Summary(), Replays()
+    for item, offset in tail(journal):
+        summary.facts.add(item, offset, journal)
+        if item["kind"] == "start":
+            if len(summary.facts.starts) == 1:
+                summary, replays = Summary(summary.facts), Replays()
+            summary.attempts.append(Attempt(item["time"], item["time"]))
+        if summary.attempts:
+            _follow(summary, item)
+            if (kept := replays.filter(item)) and kept["kind"] == "metrics":
+                _measure(summary, kept)
+    summary.final |= saved_metrics(output)
+    return summary
+
+
+def saved_metrics(output: Path) -> dict[str, float]:
+    try:
+        values = json.loads((output / "metrics.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return _numbers(values) if isinstance(values, dict) else {}
+
+
+def _follow(summary: Summary, item: Event) -> None:
+    attempt = summary.attempts[-1]
+    if attempt.status is None:
+        attempt.ended = max(attempt.ended, item["time"])
+    match item["kind"]:
+        case "begin":
+            attempt.first_step = attempt.last_step = item["step"]
+        case "metrics" if item.get("scope") in ("step", "epoch"):
+            attempt.last_step = item["step"]
+        case "status":
+            attempt.status, attempt.message = item["status"], item.get("message") or ""
+        case "chart":
+            summary.charts[item["name"]] = item["chart"]
+
+
+def _measure(summary: Summary, item: Event) -> None:
+    scope, values = item.get("scope", "user"), _numbers(item["values"])
+    if scope == "final":
+        summary.final |= values
+        return
+    if scope == "epoch":
+        summary.epochs = max(summary.epochs, item.get("epoch", 0))
+        summary.seconds.update(item.get("seconds") or {})
+    for name, value in values.items():
+        if name not in summary.series:
+            if len(summary.series) >= _MOST_SERIES and scope == "user":
+                summary.left_out = True
+                continue
+            summary.series[name] = Series(scope)
+        summary.series[name].add(item["step"], value)
+
+
+def _numbers(values: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in values.items() if isinstance(value, int | float) and math.isfinite(value)}

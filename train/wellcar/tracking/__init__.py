@@ -1,0 +1,1 @@
+"""Deliver the journal to trackers, from processes that training never waits for."""

@@ -1,0 +1,84 @@
+"""What one AzureML run can hold, whichever client writes to it."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from wellcar.tracking.tracker import Point
+
+POINTS = 250
+METRIC_NAMES = 50
+PARAMS = 200
+TAGS = 50
+LONGEST_VALUE = 500
+STATUS_TAGS = ("wellcar.status", "wellcar.message")
+
+_LOSSES = ("loss", "val_loss", "test_loss", "batch_loss", "total_loss")
+
+
+class Quota:
+    """Deals out a limited number of names: first come, first served, with places kept for those that matter most."""
+
+    def __init__(self, what: str, size: int, used: Iterable[str], warn: Callable[[str], None]) -> None:
+        self.what, self.size, self.used, self.warn = what, size, set(used), warn
+        self.reserved: set[str] = set()
+
+    def admit(self, name: str) -> bool:
+        if name not in self.used and len(self.used if name in self.reserved else self.used | self.reserved) < self.size:
+            self.used.add(name)
+        if name not in self.used:
+            self.warn(f"A run holds {self.size} {self.what}, so some are left out. The journal has them all.")
+        return name in self.used
+
+
+class Limits:
+    def __init__(
+        self,
+        metrics: Iterable[str],
+        params: Iterable[str],
+        tags: Iterable[str],
+        metric_name: Callable[[str], str],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._metric_name = metric_name
+        self._metrics = Quota("metric names", METRIC_NAMES, metrics, warn)
+        self._params = Quota("params", PARAMS, params, warn)
+        self._tags = Quota("tags", TAGS, tags, warn)
+        self._tags.reserved.update(STATUS_TAGS)
+        self.monitor("not known yet")
+
+    def monitor(self, name: str | None) -> None:
+        if name:
+            kept = (*_LOSSES, "secs_time_per_epoch", name, f"test_{name.removeprefix('val_')}")
+            self._metrics.reserved = set(map(self._metric_name, kept))
+
+    def points(self, points: Sequence[Point]) -> list[Point]:
+        names = sorted(dict.fromkeys(point.name for point in points), key=lambda name: "loss" not in name.lower())
+        admitted = set(filter(self._metrics.admit, names))
+        return [point for point in points if point.name in admitted]
+
+    def params(self, params: Mapping[str, str]) -> dict[str, str]:
+        return {name: value[:LONGEST_VALUE] for name, value in params.items() if self._params.admit(name)}
+
+    def tags(self, tags: Mapping[str, str]) -> dict[str, str]:
+        return {name: value[:LONGEST_VALUE] for name, value in tags.items() if self._tags.admit(name)}
+
+
+def upload_params(params: Mapping[str, Any], upload: Callable[[Path, str], None]) -> None:
+    """Where not all params fit, the run gets them as a file."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "params.json")
+        file.write_text(json.dumps(params, indent=1))
+        upload(file, "file")
+
+
+def is_sweep(run_id: str, run_type: str | None) -> bool:
+    """A sweep charts its trials itself. Their points would only mix on its own run."""
+    return run_id.startswith("HD_") or (run_type or "").lower() in ("hyperdrive", "sweep")
+
+
+def held_by_both(parent: Mapping[str, int], child: Mapping[str, int]) -> dict[str, int]:
+    """A parent's later steps may be a sibling's, so they count only as far as the child itself has come."""
+    return {name: min(step, child[name]) for name, step in parent.items() if name in child}

@@ -1,0 +1,72 @@
+"""How far one tracker has come. Its courier writes this to `tracking/NAME.json` in the output folder."""
+
+import contextlib
+import dataclasses
+import json
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+FOLDER = "tracking"
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Receipt:
+    run: str = ""
+    destination: str = ""
+    """A digest of the options that say where the run goes."""
+    details: dict[str, str] = field(default_factory=dict)
+    """What the tracker's `open` returned."""
+    points: int = 0
+    """The cursor: how many of the run's points have been dealt with."""
+    offset: int = 0
+    checksum: int = 0
+    """Of the journal just before `offset`. A journal restored from checkpoints can differ from the one read here."""
+    attempt: int = 0
+    """The start time of the attempt during which `held` was asked for."""
+    held: dict[str, int] = field(default_factory=dict)
+    uploaded: dict[str, int] = field(default_factory=dict)
+    """For each artifact's path, the time of its event."""
+    complete_at: int | None = None
+    """The size of the journal when all of it had been delivered."""
+    session: str = ""
+    """Which relay the rest is addressed to."""
+    sent: int = 0
+    status_sent: bool = False
+    error: str = ""
+    warnings: list[str] = field(default_factory=list)
+    format_version: int = FORMAT_VERSION
+
+
+def receipt_path(output: Path, name: str) -> Path:
+    return output / FOLDER / f"{name}.json"
+
+
+def read_receipt(output: Path, name: str) -> Receipt:
+    """A lost or damaged receipt costs only time: the tracker is asked what it holds."""
+    try:
+        receipt = Receipt(**json.loads(receipt_path(output, name).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return Receipt()
+    return receipt if receipt.format_version == FORMAT_VERSION else Receipt()
+
+
+def write_receipt(output: Path, name: str, receipt: Receipt) -> None:
+    path = receipt_path(output, name)
+    draft, content = path.with_suffix(".new"), json.dumps(dataclasses.asdict(receipt), indent=1)
+    # A full disk is no reason to stop delivering.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        draft.write_text(content)
+        try:
+            draft.replace(path)
+        except OSError:  # Some mounted stores cannot rename.
+            path.write_text(content)
+            draft.unlink()
+
+
+def checksum(journal: Path, offset: int) -> int:
+    with journal.open("rb") as file:
+        start = file.seek(max(0, offset - 1024))
+        return zlib.crc32(file.read(offset - start))

@@ -1,0 +1,98 @@
+"""`wellcar sync`: the relay, run later."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from wellcar.job import console, secrets
+from wellcar.job.errors import UserError
+from wellcar.job.tracking_settings import TrackingSettings
+from wellcar.job.values import validate
+from wellcar.journal.events import FILE_NAME
+from wellcar.journal.facts import Facts
+from wellcar.tracking.catalogue import title
+from wellcar.tracking.courier import destination_of
+from wellcar.tracking.launch import Relay, destinations
+from wellcar.tracking.mlflow_client import DATABASE
+from wellcar.tracking.plan import Plan, plan_tracking
+from wellcar.tracking.process import lock
+from wellcar.tracking.receipt import read_receipt
+
+_FLAGS = ("trackers", "mlflow_uri", "mlflow_run_id", "experiment", "parent_run", "register_model")
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="wellcar sync",
+        description="Deliver what a run's trackers have not received. With settings, send the run somewhere else.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("output_dir", nargs="?", default="outputs/latest", help="default: outputs/latest")
+    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="default: 600")
+    for name in _FLAGS:
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        parser.add_argument(*spellings, metavar="VALUE", help=TrackingSettings.model_fields[name].description)
+    args = parser.parse_args(argv)
+    changes = {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
+    secrets.remember(changes)
+    return 0 if sync(Path(args.output_dir), changes, args.timeout) else 1
+
+
+def sync(output: Path, changes: dict[str, Any], seconds: float) -> bool:
+    journal = (output if output.is_file() else output / FILE_NAME).resolve()
+    if not journal.is_file() or not (facts := Facts().read(journal)).starts:
+        raise UserError(f"{output} holds no run. Give a job's output folder: the one with {FILE_NAME}.")
+    output = journal.parent
+    if not os.access(output, os.W_OK):
+        raise UserError(f"Cannot write to {output}, where sync notes what it delivers. Sync a copy, or chown it.")
+    plan, settings = _plan(facts.starts[-1].get("tracking") or {}, changes, output)
+    if not plan["trackers"]:
+        raise UserError("This run had no tracker. Name one, as in: --trackers mlflow")
+    due = set()
+    for name, options in destinations(plan["trackers"]).items():
+        _check_idle(output, name)
+        receipt = read_receipt(output, name)
+        same = (receipt.run, receipt.destination) == (facts.starts[0]["run"], destination_of(options))
+        # The embedded store is always opened: it may have moved, or be gone.
+        if same and receipt.complete_at == facts.offset and "store" not in options and not changes:
+            console.say(f"{title(name)} has everything already.")
+        else:
+            due.add(name.removesuffix("-parent"))
+    trackers = {name: options for name, options in plan["trackers"].items() if name in due}
+    relay = Relay(journal, {"trackers": trackers}, settings, later=True)
+    complete = relay.finish(seconds)
+    for name, receipt in relay.receipts().items():
+        if receipt.complete_at is not None:
+            console.say(f"{title(name)} has everything. Points sent now: {receipt.sent:,}.")
+    return complete
+
+
+def _plan(stored: Plan, changes: dict[str, Any], output: Path) -> tuple[Plan, TrackingSettings]:
+    trackers = dict(stored.get("trackers", {}))
+    settings = validate(TrackingSettings, {**stored.get("settings", {}), **changes}, ignore_unknown=True)
+    old = trackers.get("mlflow", {})
+    store = output / old.get("store", ".")
+    if not (store / DATABASE).exists() and not (store / "latest").is_symlink():
+        store = output  # The run has left the folder that it shared with others.
+    if "store" in old:
+        trackers["mlflow"] = {**old, "store": os.path.relpath(store, output)}
+    if changes:
+        asked: dict[str, Any] = {"trackers": settings.trackers if "trackers" in changes else ["mlflow"]}
+        if "uri" in old and not settings.mlflow_uri:
+            asked["mlflow_uri"] = old["uri"]
+        settings = settings.model_copy(update=asked)
+        plan = plan_tracking(settings, offered=(), trial=False, output=output, store=store)
+        for warning in plan["warnings"].values():
+            console.warn(warning)
+        trackers = plan["trackers"]
+    return {"trackers": trackers}, settings
+
+
+def _check_idle(output: Path, name: str) -> None:
+    try:
+        if file := lock(output, name):
+            file.close()
+    except BlockingIOError:
+        raise UserError(f"The job in {output} is still running, and delivers to {title(name)} itself.") from None

@@ -1,0 +1,88 @@
+"""What a tracker is. Built-in ones and users' own are written against this alone."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wellcar.job.tracking_settings import TrackingSettings
+
+
+class Point(NamedTuple):
+    name: str
+    value: Any
+    """A finite float. In `log_histograms`, a mapping of `counts`, `low` and `high`."""
+    step: int
+    time: int
+    """Epoch milliseconds. A point that is sent again keeps its time."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    id: str
+    """The same on every restart of the job, on any machine."""
+    name: str
+    started: int
+    """When the run first started, in epoch milliseconds."""
+    resumed: bool
+    """The tracker may have heard of this run before."""
+    output: Path
+    settings: TrackingSettings
+    warn: Callable[[str], None]
+    """Show a message in the job's log, once."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """A built-in tracker's part of the plan."""
+    live: Any = None
+    """A run object that the user handed in. It is never ended."""
+
+
+class Tracker:
+    """Override what your tracker can take. A method may block, and is called again later if it raises."""
+
+    batch_size = 1000
+    """The most points in one call."""
+    buffers = False
+    """Points are safe only once `close` has returned. After a kill, all that `held` does not cover is sent again."""
+
+    def __init__(self, run: RunInfo) -> None:
+        self.run = run
+
+    def open(self) -> Mapping[str, str]:
+        """Find or create the run. Return what `wellcar.tracked_run` should give; `link` says how to open it."""
+        return {}
+
+    def metric_name(self, name: str) -> str:
+        """The name that this tracker knows a metric by."""
+        return name
+
+    def held(self) -> Mapping[str, int]:
+        """After a restart: the last step that the tracker has for each metric. Points up to it are not sent."""
+        return {}
+
+    def log_params(self, params: Mapping[str, Any]) -> None:
+        """All params, flat. Called again when one is added or changes."""
+
+    def log_tags(self, tags: Mapping[str, str]) -> None:
+        """All tags. Called again when one is added or changes."""
+
+    def log_metrics(self, points: Sequence[Point]) -> None:
+        """A batch of points, in the order in which they were logged."""
+
+    def log_histograms(self, points: Sequence[Point]) -> None:
+        """The histograms of `wandb_watch`."""
+
+    def log_artifact(self, path: Path, role: str) -> None:
+        """A file or a folder, whose role is `file`, `model` or `checkpoint`."""
+
+    def set_status(self, status: str, message: str, time: int) -> None:
+        """`running`, `finished`, `failed` or `killed`. Points and artifacts may still follow."""
+
+    def close(self) -> None:
+        """Everything has been handed over."""
+
+    def is_refusal(self, error: Exception) -> bool:
+        """Whether trying again is pointless, so that the job need not wait for its deadline."""
+        return isinstance(error, _MISTAKES) and not isinstance(error, OSError)
+
+
+_MISTAKES = (AttributeError, ImportError, LookupError, NameError, SyntaxError, TypeError, ValueError)
