@@ -122,7 +122,9 @@ def as_numbers(
     if is_number_type(values.type) or pa.types.is_boolean(values.type):
         # The direct cast of a decimal can be one bit off the number that its digits spell.
         numbers = floats(values.cast(pa.string()) if pa.types.is_decimal(values.type) else values)
-    elif (plain := _plain_numbers(values, decimal)) is not None or (plain := _plain_numbers(text := without_missing(as_text(values), missing), decimal)) is not None:
+    elif (plain := _plain_numbers(values, decimal)) is not None or (
+        plain := _plain_numbers(text := without_missing(as_text(values), missing), decimal)
+    ) is not None:
         numbers = plain
     else:
         text = _respell_numbers(text, decimal, unit)

@@ -1,0 +1,119 @@
+"""Tell what each column holds, and parse it as that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+import pyarrow as pa
+
+from wellcar.data.cells import (
+    Flags,
+    Floats,
+    as_array,
+    as_numbers,
+    as_text,
+    find_unit,
+    has_leading_zeros,
+    is_number_type,
+    without_missing,
+)
+from wellcar.data.dates import as_seconds, is_date
+from wellcar.data.names import listing
+from wellcar.data.origin import origin, place
+from wellcar.job.console import say
+from wellcar.job.errors import UserError
+
+_FEW_VALUES = 20
+
+
+class Kind(TypedDict):
+    type: Literal["number", "date", "category"]
+    unit: str | None
+
+
+NUMBER = Kind(type="number", unit=None)
+CATEGORY = Kind(type="category", unit=None)
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How values are written, where a file does not show it itself."""
+
+    decimal: str | None = None
+    day_first: bool | None = None
+    missing: Sequence[str] | None = None
+
+    def of(self, batch: pa.Table) -> "Spelling":
+        source = origin(batch)
+        day_first = self.day_first if source.day_first is None else source.day_first
+        return replace(self, decimal=source.decimal or self.decimal, day_first=day_first)
+
+
+def infer_kind(name: str, column: Any, missing: Sequence[str] | None) -> Kind | None:
+    """None while there is no value to go by. It looks at text, so that every format gives the same answer."""
+    text = without_missing(as_text(column), missing).drop_null()
+    if not len(text):
+        return None
+    distinct = text.unique()
+    bad = unreadable_numbers(text, None)
+    if not bad.any() and not has_leading_zeros(distinct):
+        return NUMBER
+    if not bad.any():
+        say(f"Column {name!r} has leading zeros, so it is read as codes. --numeric reads it as numbers.")
+        return CATEGORY
+    if np.mean([is_date(value) for value in text[:: max(1, len(text) // 100)].to_pylist()]) >= 0.9:
+        return Kind(type="date", unit=None)
+    if unit := find_unit(text):
+        bad = unreadable_numbers(text, unit)
+    # A slip in a column of quantities is refused when it is parsed. Among a few values, `3+` is just one more.
+    if not bad.any() or (bad.mean() <= 0.1 and (len(distinct) > _FEW_VALUES or bad.sum() == 1)):
+        return Kind(type="number", unit=unit)
+    if bad.mean() <= 0.5:
+        odd = listing(text.filter(bad).unique().to_pylist(), 3)
+        say(f"Column {name!r} is read as categories, as it has {odd} among its numbers. See --numeric and --missing.")
+    return CATEGORY
+
+
+def unreadable_numbers(text: pa.Array, unit: str | None) -> Flags:
+    """With either decimal mark."""
+    bad = as_numbers(text, "point", (), unit)[1]
+    return bad & as_numbers(text, "comma", (), unit)[1] if bad.any() else bad
+
+
+def parse(batch: pa.Table, kinds: Mapping[str, Kind], spelling: Spelling) -> dict[str, pa.Array]:
+    """Numbers and dates become float64. Categories become text, unless they came as numbers."""
+    spelling, parsed = spelling.of(batch), {}
+    for name, kind in kinds.items():
+        if kind["type"] != "category":
+            parsed[name] = pa.array(parse_values(batch, name, kind, spelling))
+        else:
+            parsed[name] = as_array(batch[name]) if is_number_type(batch[name].type) else as_text(batch[name])
+    return parsed
+
+
+def parse_values(batch: pa.Table, name: str, kind: Kind, spelling: Spelling, fix: str = "--categorical") -> Floats:
+    """NaN where a value is missing or infinite. `spelling` is the batch's own."""
+    column = batch[name]
+    if kind["type"] == "date":
+        values, bad = as_seconds(column, spelling.day_first, spelling.missing)
+    else:
+        values, bad = as_numbers(column, spelling.decimal, spelling.missing, kind["unit"])
+    if bad.any():
+        row = int(bad.argmax())
+        cell = as_text(column)[row : row + 1]
+        problem = _problem(cell, kind, spelling, fix)
+        raise UserError(f"{place(batch, row)}: column {name!r} has {listing(cell.to_pylist())}, {problem}")
+    return np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
+
+
+def _problem(cell: pa.Array, kind: Kind, spelling: Spelling, fix: str) -> str:
+    if kind["type"] == "date" and is_date(cell[0].as_py()):
+        cause = "could be day first or month first" if spelling.day_first is None else "has day and month the other way"
+        return f"which {cause}. Write dates as 2024-01-31, or train with --day_first true or false."
+    if kind["type"] == "number" and not unreadable_numbers(cell, kind["unit"]).any():
+        cause = (
+            "could be decimal or could group thousands" if spelling.decimal is None else "is unlike the file's others"
+        )
+        return f"whose comma {cause}. Write plain numbers, or train with --decimal comma or --decimal point."
+    return f"which is not a {kind['type']}. Correct it, or train with --missing if it means no value, or with {fix}."

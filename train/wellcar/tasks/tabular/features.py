@@ -1,0 +1,145 @@
+"""Fit the preprocessing on training rows, and turn parsed columns into the network's two input arrays."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wellcar.data.cells import Floats, as_numbers, as_text, floats, is_number_type, without_missing
+
+MAX_CATEGORIES = 10_000
+DATE_PARTS = ("time", "day_of_year", "day_of_month", "weekday", "hour")
+_MOST_PIECES = 2048
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|index|unnamed.*|row[\W_]?(num|number)?))$|[a-z](Id|ID)$")
+
+
+class Number(TypedDict):
+    column: str
+    part: str | None
+    """What is taken from a date."""
+    center: float
+    scale: float
+    edges: list[float]
+    """Of the pieces, after centring and scaling."""
+    gaps: bool
+
+
+class Category(TypedDict):
+    column: str
+    values: list[str]
+    """The empty string stands for a missing value."""
+
+
+def default_bins(rows: int, columns: int) -> int:
+    return max(1, min(48, rows // 250, _MOST_PIECES // max(1, columns)))
+
+
+def fit_number(column: str, part: str | None, values: Floats, bins: int) -> Number | None:
+    """None for a constant."""
+    values = date_part(values, part)
+    present = np.sort(values[~np.isnan(values)])
+    gaps = len(present) < len(values)
+    if not len(present) or (present[0] == present[-1] and not gaps):
+        return None
+    center = present[len(present) // 2]
+    # Clipped, so that one wild value does not flatten all the others.
+    low, high = present[len(present) // 100], present[-1 - len(present) // 100]
+    scale = (np.clip(present, low, high) if low < high else present).std() or 1.0
+    edges = np.unique(((_edges(present, bins) - center) / scale).astype(np.float32).round(5))
+    return Number(
+        column=column,
+        part=part,
+        center=float(center),
+        scale=float(scale),
+        edges=[round(float(edge), 5) for edge in edges],
+        gaps=gaps,
+    )
+
+
+def fit_category(column: str, text: pa.Array) -> Category:
+    """Values too rare to learn from are treated like those that training never saw."""
+    counts = pa.Table.from_struct_array(text.value_counts()).sort_by(
+        [("counts", "descending"), ("values", "ascending")]
+    )
+    least = 1 if len(counts) <= 100 else 3
+    values = counts.filter(pc.greater_equal(counts["counts"], least))["values"][:MAX_CATEGORIES]
+    return Category(column=column, values=values.to_pylist())
+
+
+def looks_like_id(name: str, values: Any, first: bool, rows: int) -> bool:
+    """`values` are a sample of the table's `rows`: floats for numbers, text for categories."""
+    if isinstance(values, np.ndarray):
+        if len(values) < 8 or (values != np.floor(values)).any() or len(np.unique(values)) < len(values):
+            return False
+        return bool(_ID_NAME.search(name) or (first and np.ptp(values) < rows))
+    present = values.filter(pc.not_equal(values, ""))
+    distinct = len(present.unique())
+    return bool(distinct > max(20, len(present) / 2) or distinct == len(values) >= 8)
+
+
+def in_content_order(features: list[Any]) -> list[Any]:
+    """So that neither the names of the columns nor their order changes the model."""
+    return sorted(features, key=lambda feature: json.dumps({**feature, "column": None}))
+
+
+def category_text(column: pa.Array, missing: Sequence[str] | None) -> pa.Array:
+    """One spelling for each value, whichever program wrote it."""
+    coded = as_text(column).dictionary_encode()
+    text = pc.utf8_normalize(without_missing(coded.dictionary, missing), "NFC")
+    text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0$", r"\1")
+    text = pc.if_else(pc.match_substring_regex(text, "(?i)^(true|false)$"), pc.utf8_lower(text), text)
+    return text.take(coded.indices).fill_null("")
+
+
+def date_part(seconds: Floats, part: str | None) -> Floats:
+    if part in (None, "time"):
+        return seconds
+    if part == "hour":
+        return seconds % 86400 / 3600
+    days = np.floor(seconds / 86400)
+    if part == "weekday":
+        return np.asarray((days + 3) % 7)
+    dates = np.nan_to_num(days).astype(np.int64).astype("datetime64[D]")
+    since = dates - dates.astype("datetime64[Y]" if part == "day_of_year" else "datetime64[M]")
+    return np.where(np.isnan(days), np.nan, since.astype(np.float64))
+
+
+def encode(
+    parsed: Mapping[str, Any], state: Mapping[str, Any], missing: Sequence[str] | None
+) -> dict[str, npt.NDArray[Any]]:
+    """Scaled numbers with NaN for the missing, and each category's row in one embedding table, or 0 if it has none."""
+    rows = len(next(iter(parsed.values())))
+    numbers = np.empty((len(state["numbers"]), rows), np.float32)
+    for row, number in zip(numbers, state["numbers"], strict=True):
+        values = date_part(floats(parsed[number["column"]]), number["part"])
+        np.clip((values - number["center"]) / number["scale"], -1e30, 1e30, out=row, casting="same_kind")
+    categories, offset = np.empty((len(state["categories"]), rows), np.int32), 1
+    for row, category in zip(categories, state["categories"], strict=True):
+        index = _category_index(parsed[category["column"]], category["values"], missing)
+        row[:] = np.asarray(pc.add(index, offset).fill_null(0))
+        offset += len(category["values"])
+    return {"numbers": np.ascontiguousarray(numbers.T), "categories": np.ascontiguousarray(categories.T)}
+
+
+def _category_index(column: pa.Array, values: list[str], missing: Sequence[str] | None) -> pa.Array:
+    text, known = category_text(column, missing), pa.array(values, pa.string())
+    index = pc.index_in(text, known)
+    if is_number_type(column.type):
+        # pandas has read the code 007 as the number 7.
+        index = pc.coalesce(index, pc.index_in(text, as_text(pa.array(as_numbers(known, "point")[0]))))
+    return index
+
+
+def _edges(present: Floats, bins: int) -> Floats:
+    """Quantiles. Those that ties waste, as in a column of mostly zeros, are spent on the distinct values."""
+
+    def quantiles(values: Floats, count: int) -> Floats:
+        return np.unique(values[np.linspace(0, len(values) - 1, count + 1).round().astype(int)])
+
+    edges = quantiles(present, bins)
+    return np.union1d(edges, quantiles(np.unique(present), bins + 1 - len(edges)))
