@@ -1,11 +1,114 @@
-"""Tell the task from the training data. The supervisor calls this, so it loads no torch."""
+"""Tell the task from the training data. The supervisor calls this, so it loads no torch.
 
-from collections.abc import Mapping
+It looks at file names and the start of one file, and answers `tabular` whenever it is in doubt.
+"""
+
+import contextlib
+import gzip
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from wellcar.data.file_kinds import IMAGE_NAME, is_array_file, is_image, is_note, is_plain_text
+from wellcar.data.prose import count_words, is_prose
 from wellcar.job.channel import Channel
+from wellcar.job.errors import UserError
+
+_TELLING_SETTINGS = {
+    "image": ("image_size", "image_column", "augment"),
+    "text": ("text_columns",),
+    "lm": ("lora_rank", "pack"),
+}
+_CHAT_KEYS = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"instruction", "output"})
+_DOCUMENT_KEYS = {"text", "id", "url", "title", "source", "meta", "metadata", "timestamp"}
+_ID = re.compile(r"(?i)(.*[ _-])?(id|idx|index|uuid|url)|unnamed.*|(?-i:.*[a-z]I[dD])")
+_MOST_COLUMNS = 8
 
 
 def detect_task(train: Channel, values: Mapping[str, Any]) -> str:
     """`values` are the raw settings, under their canonical names."""
+    for task, names in _TELLING_SETTINGS.items():
+        if any(name in values for name in names):
+            return task
+    target = None if values.get("target") in (None, "None", "null") else str(values["target"]).strip('"')
+    # Whatever is wrong with the data, the task's own reader says it better.
+    with contextlib.suppress(UserError, OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile):
+        files = [file for file in train.files() if not is_note(file)] or train.files()
+        if 2 * sum(is_image(file) or is_array_file(file) for file in files) > len(files):
+            return "image"
+        if files:
+            documents = target is None and all(map(is_plain_text, files))
+            return _from_file(max(files[:100], key=lambda file: file.stat().st_size), target, documents)
     return "tabular"
+
+
+def _from_file(file: Path, target: str | None, documents: bool) -> str:
+    start = _start(file)
+    lines = [line for line in start.splitlines() if line.strip()]
+    wordy = count_words(start) >= 3 * len(lines) > 0
+    if documents and not start.lstrip().startswith(('{"', "[{")) and _is_document(lines):
+        return "lm"
+    # Loading the table reader takes longer than all the rest, and most tables can be told without it.
+    if start.startswith("PAR1") or start.lstrip().startswith(("{", "[")) or wordy or IMAGE_NAME.search(start):
+        return _from_table(file, target)
+    return "tabular"
+
+
+def _start(file: Path) -> str:
+    with file.open("rb") as stream:
+        data = stream.read(1 << 15)
+    if data.startswith(b"\x1f\x8b"):
+        with gzip.open(file) as unpacked:
+            data = unpacked.read(1 << 15)
+    elif data.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(file) as book:
+            parts = [name for name in ("xl/sharedStrings.xml", "xl/worksheets/sheet1.xml") if name in book.namelist()]
+            data = re.sub(rb"(<[^>]*>)+", b"\n", book.open(parts[0]).read(1 << 15)) if parts else b""
+    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace")
+
+
+def _is_document(lines: Sequence[str]) -> bool:
+    """Mostly words, and no separator that every line has equally often."""
+    text, whole = "\n".join(lines), lines[:-1]
+    if 4 * sum(map(str.isdigit, text)) > sum(map(str.isalpha, text)) or not count_words(text):
+        return False
+    if len(whole) < 3:
+        return True
+    counts = [[line.count(separator) for line in whole] for separator in ",;\t| "]
+    tabbed = all("\t" in line.strip() for line in whole)
+    return not tabbed and not any(each[-1] and each.count(each[-1]) >= 0.9 * len(each) for each in counts)
+
+
+def _from_table(file: Path, target: str | None) -> str:
+    from wellcar.data.cells import as_text
+    from wellcar.data.names import find_target
+    from wellcar.data.tables import read_table
+
+    # The task will say what the reader infers. Once is enough.
+    with contextlib.redirect_stderr(io.StringIO()):
+        table = next(read_table(file, target=target))
+        names = set(table.column_names)
+        if target is None and (any(keys <= names for keys in _CHAT_KEYS) or {"text"} <= names <= _DOCUMENT_KEYS):
+            return "lm"
+        if len(names) > _MOST_COLUMNS:
+            return "tabular"
+        columns = {name: as_text(table[name].slice(0, 500)).to_pylist() for name in names}
+        if len(names) <= 3 and any(_names_images(cells, file.parent) for cells in columns.values()):
+            return "image"
+        labels = columns.pop(find_target(table, target))
+    features = [cells for name, cells in columns.items() if not _ID.fullmatch(name)]
+    return "text" if features and all(map(is_prose, features)) and _are_classes(labels) else "tabular"
+
+
+def _names_images(cells: Sequence[str | None], folder: Path) -> bool:
+    paths = [folder / cell.replace("\\", "/") for cell in cells[:5] if cell and IMAGE_NAME.search(cell)]
+    return any(path.is_file() for path in paths)
+
+
+def _are_classes(labels: Sequence[str | None]) -> bool:
+    distinct = {label for label in labels if label}
+    return len(distinct) <= 20 or not all(re.fullmatch(r"[-+\d.,e]+", label) for label in distinct)

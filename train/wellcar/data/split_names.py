@@ -1,0 +1,39 @@
+"""Published data sets often keep their training and test parts side by side. Pick the part that a channel means."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from wellcar.job.channel import Channel
+from wellcar.job.errors import UserError
+
+_PARTS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+
+T = TypeVar("T")
+
+
+def part_named(name: str) -> str | None:
+    """`train`, `validation` or `test`, if a word of `name` says so. The last such word counts."""
+    return next((_PARTS[word] for word in reversed(re.split(r"[^a-z0-9]+", name.lower())) if word in _PARTS), None)
+
+
+def own_part(channel: Channel, items: Sequence[T], name: Callable[[T], str], *, only: bool = False) -> list[T]:
+    """The items named for this channel, where they are named for several. Otherwise all of them.
+
+    With `only`, one item named for this channel is enough to leave out those that are not.
+    """
+    names = [name(item) for item in items]
+    parts = {text: part_named(text) for text in set(names)}
+    found = {part for part in parts.values() if part}
+    if len(found) < 2 and not (only and channel.name in found):
+        return list(items)
+    if channel.name not in found:
+        raise UserError(
+            f"Channel {channel.name}: {channel.path} holds {' and '.join(sorted(found))} data, but none that is named "
+            f"for {channel.name}. Give the path of the part that you mean."
+        )
+    return [item for item, text in zip(items, names, strict=True) if parts[text] == channel.name]

@@ -1,0 +1,1 @@
+"""Image classification, with a small CNN or any timm model."""

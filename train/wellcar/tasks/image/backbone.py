@@ -1,0 +1,75 @@
+"""Any timm model: by its name, from the hub, or from a folder."""
+
+import difflib
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from wellcar.engine.task import Task
+from wellcar.job.errors import UserError, require
+from wellcar.tasks.pretrained import local_model, unloadable
+
+
+def describe(task: Task, name: str) -> dict[str, Any]:
+    """What builds the architecture again without its source, and the input that its weights were trained on."""
+    timm = require("timm", "image")
+    found = source(task, name)
+    if ":" not in found and not timm.is_model(found):
+        nearest = difflib.get_close_matches(name, timm.list_models(), n=1)
+        advice = f"Did you mean {nearest[0]!r}?" if nearest else "Give `cnn`, a timm name, a folder or a channel."
+        raise UserError(f"timm has no model named {name!r}. {advice}")
+    try:
+        config, architecture, arguments = _configuration(timm, found)
+    except KeyError:
+        raise UserError(f"{name} is not a timm model: its config.json names no `architecture`.") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise unloadable(task, name, error) from None
+    if not timm.is_model(architecture):
+        raise UserError(f"{name} is a {architecture}, which timm {timm.__version__} does not have. Upgrade timm.")
+    return {
+        "architecture": architecture,
+        "arguments": arguments,
+        "fixed_size": bool(config.get("fixed_input_size")),
+        "input_size": list(config.get("input_size") or (3, 224, 224)),
+        "mean": list(config.get("mean") or timm.data.IMAGENET_DEFAULT_MEAN),
+        "std": list(config.get("std") or timm.data.IMAGENET_DEFAULT_STD),
+    }
+
+
+def create(task: Task) -> nn.Module:
+    timm, state, name = require("timm", "image"), task.state, task.settings.model
+    backbone, (channels, height, width) = state["backbone"], state["input_shape"]
+    options = {**backbone["arguments"], "num_classes": len(state["classes"]), "in_chans": channels}
+    if backbone["fixed_size"]:
+        options["img_size"] = height if height == width else (height, width)
+    model: nn.Module
+    if task.folder or not task.settings.pretrained:
+        model = timm.create_model(backbone["architecture"], pretrained=False, **options)
+        return model
+    damaged = require("safetensors", "image").SafetensorError
+    try:
+        model = timm.create_model(source(task, name), pretrained=True, **options)
+    except (OSError, ValueError, RuntimeError, damaged) as error:
+        raise UserError(f"{unloadable(task, name, error)} `--pretrained false` starts from random weights.") from None
+    return model
+
+
+def source(task: Task, name: str) -> str:
+    """The model's name as timm wants it."""
+    if folder := local_model(task, name.removeprefix("local-dir:")):
+        return f"local-dir:{folder}"
+    return f"hf-hub:{name.removeprefix('hf-hub:')}" if "/" in name else name
+
+
+def _configuration(timm: Any, source: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
+    kind, _, place = source.partition(":")
+    if kind == "hf-hub":
+        config, architecture, arguments = timm.models.load_model_config_from_hf(place)
+        return config, architecture, arguments
+    if kind == "local-dir":
+        stored = json.loads((Path(place) / "config.json").read_bytes())
+        return stored.get("pretrained_cfg", stored), stored["architecture"], stored.get("model_args") or {}
+    known = timm.models.get_pretrained_cfg(source)
+    return known.to_dict() if known else {}, source.partition(".")[0], {}

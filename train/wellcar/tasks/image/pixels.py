@@ -1,0 +1,140 @@
+"""Bring files, arrays and a request's cells to the same pixels: one shape, with black at 0 and white at 255."""
+
+import base64
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from wellcar.data.image_arrays import Array, channels_first
+from wellcar.data.images import Shape, UnreadableImage, decode, image_shape
+from wellcar.job.console import warn
+from wellcar.job.errors import UserError
+from wellcar.job.machine import cpu_count
+
+# Files that decode to more than this are decoded again in each epoch, so as not to fill the disk.
+MOST_KEPT_BYTES = 4 << 30
+_CHUNK = 256
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """A dataset that decodes each image when it is asked for."""
+
+    paths: Sequence[Path]
+    labels: Array
+    shape: Shape
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        try:
+            pixels = decode(self.paths[index], self.shape)
+        except UnreadableImage as error:
+            raise _unreadable([f"{self.paths[index]}: {error}"]) from None
+        return {"image": torch.from_numpy(pixels), "label": torch.tensor(self.labels[index])}
+
+
+def each_image(read: Callable[[Any], T], images: Sequence[Any]) -> Iterator[T | UnreadableImage]:
+    """In order, on all cores: Pillow decodes without the interpreter's lock."""
+
+    def attempt(image: Any) -> T | UnreadableImage:
+        try:
+            return read(image)
+        except UnreadableImage as error:
+            return error
+
+    with ThreadPoolExecutor(min(16, cpu_count())) as pool:
+        for start in range(0, len(images), _CHUNK):
+            yield from pool.map(attempt, images[start : start + _CHUNK])
+
+
+def store_files(paths: Sequence[Path], shape: Shape, folder: Path, skip: bool) -> tuple[Array | None, Array]:
+    """The pixels, unless they are too many to keep, and which files are readable. Both stay in `folder`."""
+    keep, pixels, readable = len(paths) * np.prod(shape) <= MOST_KEPT_BYTES, folder / "pixels", folder / "readable.npy"
+    if not readable.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        problems = {}
+        read: Callable[[Path], Any] = partial(decode, shape=shape) if keep or skip else image_shape
+        with pixels.open("wb") as file:
+            for index, result in enumerate(each_image(read, paths)):
+                if isinstance(result, UnreadableImage):
+                    problems[index], result = f"{paths[index]}: {result}", np.zeros(shape, np.uint8)
+                if keep:
+                    file.write(result.tobytes())
+        if problems and (not skip or len(problems) == len(paths)):
+            raise _unreadable(list(problems.values()))
+        if problems:
+            warn(f"Left out {len(problems):,} unreadable images: {'; '.join(list(problems.values())[:20])}.")
+        np.save(readable, ~np.isin(np.arange(len(paths)), list(problems)))
+    return np.memmap(pixels, np.uint8, "r", shape=(len(paths), *shape)) if keep else None, np.load(readable)
+
+
+def store_arrays(arrays: Sequence[Array], state: Mapping[str, Any], folder: Path) -> Array:
+    shape, file = tuple(state["shape"]), folder / "pixels.npy"
+    as_they_are = state["white"] in (None, 255) and all(a.dtype == np.uint8 and a.shape[1:] == shape for a in arrays)
+    if not file.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        size, dtype = (sum(map(len, arrays)), *shape), np.dtype(np.uint8 if as_they_are else np.float32)
+        with file.open("wb") as stream:
+            np.lib.format.write_array_header_1_0(stream, {"descr": dtype.str, "fortran_order": False, "shape": size})
+            for array in arrays:
+                white = state["white"] or white_of(array)
+                for start in range(0, len(array), _CHUNK):
+                    part = array[start : start + _CHUNK]
+                    stream.write((part if as_they_are else from_array(part, state["shape"], white)).tobytes())
+    return np.load(file, mmap_mode="r")  # type: ignore[no-any-return]
+
+
+def white_of(images: Array) -> float:
+    """The value of white in an array: 255, or 1 for floats that reach no higher, or else the largest value."""
+    top = float(images.max())
+    return 1.0 if top <= 1 and images.dtype.kind in "bf" else max(255.0, top)
+
+
+def from_array(images: Array, shape: Sequence[int], white: float) -> Array:
+    batch = torch.from_numpy(images.astype(np.float32, order="C")) * (255 / white)
+    if (have := batch.shape[1]) != shape[0]:
+        if {have, shape[0]} != {1, 3}:
+            raise UserError(f"These images have {have} channels, but the model takes {shape[0]}. Check their axes.")
+        batch = batch.repeat(1, 3, 1, 1) if have == 1 else batch.mean(1, keepdim=True)
+    return resized(batch, shape[1:]).numpy()
+
+
+def resized(batch: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    if list(batch.shape[2:]) == list(size):
+        return batch
+    return functional.interpolate(batch, tuple(size), mode="bilinear", antialias=batch.shape[2] > size[0])
+
+
+def from_cell(cell: Any, state: Mapping[str, Any]) -> Array:
+    """A cell holds an encoded file, the same in base64, or lists of pixels. Never a path: it may come from anyone."""
+    try:
+        if isinstance(cell, str):
+            packed = "".join(cell.rpartition("base64,")[2].split())
+            cell = json.loads(cell) if packed.startswith("[") else base64.b64decode(packed, validate=True)
+        if isinstance(cell, bytes):
+            if state["shape"][0] not in (1, 3):
+                raise UnreadableImage(f"the model takes arrays of {state['shape'][0]} channels, not image files")
+            return decode(cell, tuple(state["shape"]))
+        pixels = np.array([cell])
+    except (ValueError, RecursionError):
+        pixels = np.array([])
+    if pixels.ndim not in (3, 4) or pixels.dtype.kind not in "buif" or not pixels.size or not np.isfinite(pixels).all():
+        raise UnreadableImage("it is not an image file's bytes, their base64 text, or rows of pixels")
+    return np.asarray(from_array(channels_first(pixels), state["shape"], state["white"] or white_of(pixels))[0])
+
+
+def _unreadable(problems: Sequence[str]) -> UserError:
+    more = f"\nAnd {len(problems) - 1:,} more, such as:\n" + "\n".join(problems[1:10]) if problems[1:] else ""
+    return UserError(f"Cannot read the image {problems[0]}. Remove or replace it, or set --skip_unreadable.{more}")

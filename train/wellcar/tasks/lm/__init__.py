@@ -1,0 +1,1 @@
+"""Fine-tuning of causal language models, in full or with LoRA."""

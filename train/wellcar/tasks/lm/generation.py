@@ -1,0 +1,86 @@
+"""Continue prompts and answer chats, always with the likeliest token, so that an input has one answer."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from wellcar.data.corpus import corpus_files, line_tables, records
+from wellcar.data.names import listing
+from wellcar.data.tables import is_table
+from wellcar.job.channel import Channel
+from wellcar.job.errors import UserError
+from wellcar.tasks.lm.chat import conversation, render
+from wellcar.tasks.lm.encoding import start_tokens
+
+_BATCH = 8
+
+
+def read_prompts(path: Path) -> Iterator[pa.Table]:
+    """A row for each record, or for each line of plain text. Lists and numbers become JSON text."""
+    for file in corpus_files(Channel("input", path)):
+        if not is_table(file):
+            yield from line_tables([file], "prompt")
+            continue
+        rows = (record for _, record in records(file))
+        while some := list(islice(rows, 256)):
+            names = dict.fromkeys(name for record in some for name in record)
+            yield pa.table({name: pa.array([_cell(row.get(name)) for row in some], pa.string()) for name in names})
+
+
+def prompt_tokens(row: Mapping[str, Any], tokenizer: Any, chat: bool) -> list[int]:
+    """To a model that learned from chats, a plain prompt is a user's message."""
+    text = next((row[name] for name in ("prompt", "text") if row.get(name) is not None), None)
+    if isinstance(text, str) and text.startswith('[{"role"'):
+        row = {**row, "messages": text}
+    messages = conversation(row)
+    if messages is None and text is None:
+        raise UserError(f"give `prompt`, `text` or `messages`. The input has {listing(row)}.")
+    if messages is None and not chat:
+        tokens = start_tokens(tokenizer) + tokenizer(str(text), add_special_tokens=False)["input_ids"]
+        return tokens or [tokenizer.pad_token_id]
+    messages = messages or [{"role": "user", "content": str(text)}]
+    # A file of examples ends each chat with the reply that is to be predicted.
+    asked = messages[:-1] if messages[1:] and messages[-1]["role"] == "assistant" else messages
+    return list(tokenizer(render(tokenizer, asked, row.get("tools"), ask=True), add_special_tokens=False)["input_ids"])
+
+
+def generate(model: Any, tokenizer: Any, prompts: Sequence[list[int]], new_tokens: int, positions: int) -> list[str]:
+    """`positions` is the most that the model can attend to. Its end cuts an answer short."""
+    answers = [""] * len(prompts)
+    room = [min(new_tokens, positions - len(prompt)) for prompt in prompts]
+    for count in set(room):
+        rows = sorted((row for row in range(len(prompts)) if room[row] == count), key=lambda row: len(prompts[row]))
+        for start in range(0, len(rows), _BATCH):
+            some = rows[start : start + _BATCH]
+            for row, answer in zip(some, _continue(model, tokenizer, [prompts[n] for n in some], count), strict=True):
+                answers[row] = answer
+    return answers
+
+
+def _continue(model: Any, tokenizer: Any, prompts: Sequence[list[int]], count: int) -> list[str]:
+    width, device, pad = max(map(len, prompts)), next(model.parameters()).device, tokenizer.pad_token_id
+    ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+    own = model.generation_config.eos_token_id
+    ends = [
+        token for token in (tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])) if token is not None
+    ]
+    output = model.generate(
+        input_ids=ids,
+        attention_mask=mask,
+        max_new_tokens=count,
+        do_sample=False,
+        use_cache=True,
+        pad_token_id=pad,
+        eos_token_id=ends or None,
+    )
+    return list(tokenizer.batch_decode(output[:, width:], skip_special_tokens=True))
+
+
+def _cell(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,69 @@
+"""Pack short sequences into rows, and rows into batches.
+
+A sequence holds a token's id where the model is to predict it, and `~id`, which is negative, where it only reads it.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from wellcar.data.sequences import Sequences
+
+IGNORED = -100
+_WINDOW = 4096
+
+Tokens = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A dataset whose sample is the sequences that share a row."""
+
+    sequences: Sequences
+    members: Sequences
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, index: int) -> list[Tokens]:
+        return [self.sequences[member] for member in self.members[index]]
+
+
+def pack(indices: Tokens, lengths: Tokens, size: int) -> Iterator[list[int]]:
+    """Group the sequences at `indices` into rows of at most `size` tokens: longest first, each in the tightest gap."""
+    for start in range(0, len(indices), _WINDOW):
+        window = indices[start : start + _WINDOW]
+        rows: list[list[int]] = []
+        gaps: list[tuple[int, int]] = []
+        for index in window[np.argsort(-lengths[window], kind="stable")].tolist():
+            length = int(lengths[index])
+            place = bisect_left(gaps, (length, 0))
+            if place == len(gaps):
+                gaps.append((size, len(rows)))
+                rows.append([])
+            gap, row = gaps.pop(place)
+            rows[row].append(index)
+            insort(gaps, (gap - length, row))
+        yield from rows
+
+
+def collate(rows: Sequence[Sequence[Tokens]], pad: int) -> dict[str, torch.Tensor]:
+    """`targets` holds, at each position, the next token. Padding is on the right, where no real token sees it."""
+    width = max(sum(map(len, row)) for row in rows)
+    ids, targets = np.full((len(rows), width), pad), np.full((len(rows), width), IGNORED)
+    positions = np.zeros_like(ids)
+    for number, row in enumerate(rows):
+        start = 0
+        for tokens in row:
+            end = start + len(tokens)
+            ids[number, start:end] = np.where(tokens < 0, ~tokens, tokens)
+            targets[number, start : end - 1] = np.where(tokens[1:] < 0, IGNORED, tokens[1:])
+            # transformers tells where a packed sequence starts by the positions starting over.
+            positions[number, start:] = np.arange(width - start)
+            start = end
+    columns = {"input_ids": ids, "position_ids": positions, "targets": targets}
+    return {name: torch.from_numpy(column) for name, column in columns.items()}

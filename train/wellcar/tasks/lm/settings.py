@@ -1,0 +1,39 @@
+"""Settings of the language-model task."""
+
+from pydantic import Field, model_validator
+
+from wellcar.job.settings import Settings
+
+
+class LanguageModelSettings(Settings):
+    model: str = Field(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        description="A Hugging Face causal language model: its name on the hub, a folder, an archive or a channel.",
+    )
+    max_length: int | None = Field(
+        None, ge=8, description="Tokens in a row of a batch. Default: 1,024, or the model's limit."
+    )
+    pack: bool = Field(True, description="Put several short documents or chats in one row.")
+    validation_fraction: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="The share of sequences held out when there is no validation channel. "
+        "Default: a twentieth, and at most 1,000. 0 holds none out.",
+    )
+    lora_rank: int = Field(0, ge=0, description="Train LoRA adapters of this rank. 0 trains all weights.")
+    lora_alpha: float | None = Field(None, gt=0, description="LoRA's scale. Default: twice the rank.")
+    lora_dropout: float = Field(0.05, ge=0, lt=1, description="Dropout on the adapters' input.")
+    lora_modules: list[str] = Field(
+        [], description="The layers to adapt, such as `q_proj,v_proj`. Default: every linear layer but the output."
+    )
+    gradient_checkpointing: bool = Field(
+        False, description="Compute activations again in the backward pass, which saves memory and costs time."
+    )
+    max_new_tokens: int = Field(128, ge=1, description="The most tokens that `predict` generates for a row.")
+
+    @model_validator(mode="after")
+    def _lora_needs_a_rank(self) -> "LanguageModelSettings":
+        if not self.lora_rank and (self.lora_alpha or self.lora_modules):
+            raise ValueError("lora_alpha and lora_modules need LoRA, so give lora_rank too, such as 16")
+        return self

@@ -1,0 +1,1 @@
+"""Text classification, with any Hugging Face encoder."""

@@ -1,0 +1,21 @@
+"""Settings of the text task."""
+
+from pydantic import Field
+
+from wellcar.data.settings import TableSettings
+from wellcar.job.settings import Settings
+from wellcar.tasks.supervised_settings import SupervisedSettings
+
+
+class TextSettings(SupervisedSettings, TableSettings, Settings):
+    model: str = Field(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        description="A Hugging Face encoder: its name on the hub, a folder, an archive or a channel.",
+    )
+    text_columns: list[str] | None = Field(
+        None, min_length=1, description="The columns to read. Default: those with running text, or else the longest."
+    )
+    max_length: int | None = Field(
+        None, ge=8, description="Longer texts are cut to this many tokens. Default: 256, or the model's limit."
+    )
+    label_smoothing: float = Field(0.0, ge=0, lt=1, description="The share of each label spread over all classes.")
