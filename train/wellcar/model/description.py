@@ -17,6 +17,7 @@ from wellcar.tasks.catalogue import BUILT_IN
 FORMAT_VERSION = 1
 WEIGHTS = "model.pth"
 DESCRIPTION = "model.json"
+MLMODEL = "MLmodel"
 # Where a model lies below what people point at: an output folder, or SageMaker's JOB/output/model.tar.gz.
 _USUAL_PLACES = ("model", "model.tar.gz", "latest", "output", "outputs")
 

@@ -14,7 +14,8 @@ from wellcar.engine.task import Task
 from wellcar.job.code import local_modules
 from wellcar.job.secrets import redact
 from wellcar.job.settings import affects_result
-from wellcar.model.description import DESCRIPTION, FORMAT_VERSION, WEIGHTS
+from wellcar.model.description import DESCRIPTION, FORMAT_VERSION, MLMODEL, WEIGHTS
+from wellcar.model.mlflow_model import write_mlflow_model
 from wellcar.tasks.catalogue import task_file
 
 TASK_CODE = "task"
@@ -30,7 +31,8 @@ def write_model(
 ) -> None:
     """`model` holds `weights`. A model from the library Trainer has no task name, and is only its weights."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / DESCRIPTION).unlink(missing_ok=True)
+    for name in (DESCRIPTION, MLMODEL):
+        (folder / name).unlink(missing_ok=True)
     with (folder / WEIGHTS).open("wb") as file:
         torch.save(dict(weights), file)
     task.export(model, folder)
@@ -46,6 +48,8 @@ def write_model(
         "classes": task.state.get("classes") if isinstance(task.state, dict) else None,
         "preprocessing": task.state,
     }
+    if settings["task"] and type(task).predict is not Task.predict:
+        write_mlflow_model(folder, task, folder / TASK_CODE)
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
 
 

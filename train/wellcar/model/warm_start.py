@@ -1,5 +1,6 @@
 """Start a new run from a saved model's weights and preprocessing."""
 
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from wellcar.data.names import listing, name_key
+from wellcar.data.settings import TableSettings
 from wellcar.engine.task import Task
 from wellcar.job import console
 from wellcar.job.channel import Channel
@@ -15,6 +18,10 @@ from wellcar.job.settings import Settings
 from wellcar.model.description import SavedModel, open_model
 from wellcar.model.weights import read_weights
 from wellcar.tasks.catalogue import BUILT_IN
+from wellcar.tasks.labels import label_key
+
+# These said how to read the earlier files.
+_OF_THE_FILES = TableSettings.model_fields.keys() - {"missing"}
 
 
 def inherited_values(channel: Channel, scratch: Path) -> dict[str, Any]:
@@ -23,31 +30,33 @@ def inherited_values(channel: Channel, scratch: Path) -> dict[str, Any]:
     The new task may no longer have one of them, so unknown names are to be ignored.
     """
     saved = open_model(channel.path, scratch).settings
-    return {
-        name: value
-        for name, value in saved.items()
-        if value is not None and (name in ("target", "model") or name not in Settings.model_fields)
-    }
+    own = saved.keys() - Settings.model_fields.keys() - _OF_THE_FILES
+    return {name: saved[name] for name in saved if name in ("target", "model", *own) and saved[name] is not None}
 
 
 def warm_state(task: Task, channel: Channel) -> Any:
     """The saved state, so that the weights see their inputs as they were trained to.
 
-    Two keys follow the new data: `classes` gains its new labels, and `data` is replaced.
+    Only what describes the data follows the new data: `classes` gains its labels, and `data` is replaced.
     """
     saved = open_model(channel.path, task.scratch)
-    _check_task(saved, task.settings.task)
-    fresh = task.prepare(task.channels["train"])
+    _check_task(saved, task.settings)
     if saved.task is None or saved.state is None:
-        return fresh
-    if not isinstance(saved.state, dict) or not isinstance(fresh, dict):
+        return task.prepare(task.channels["train"])
+    if not isinstance(saved.state, dict):
         return saved.state
-    _report_columns(_inputs(task, saved.state), _inputs(task, fresh))
-    state = dict(saved.state)
-    if "data" in fresh:
-        state["data"] = fresh["data"]
-    if "classes" in state or "classes" in fresh:
-        state["classes"] = _join_classes(state.get("classes"), fresh.get("classes"))
+    old, new = saved.state, _prepare_aside(task)
+    _report_columns(_inputs(task, old), _inputs(task, new))
+    state = {**old, **({"data": new["data"]} if "data" in new else {})}
+    if saved.task in BUILT_IN and name_key(old.get("target") or "") != name_key(new.get("target") or ""):
+        raise UserError(f"init_from predicts {old['target']!r}, not {new['target']!r}. Give the column its old name.")
+    if isinstance(old.get("classes") or new.get("classes"), list):
+        state["classes"] = classes = _join_classes(old.get("classes"), new.get("classes"))
+        if saved.task in BUILT_IN:
+            counts = dict(zip(map(_key, new["classes"]), new["class_counts"], strict=True))
+            spellings = {_key(label): label for label in classes}
+            state["class_counts"] = [counts.get(key, 0) for key in spellings]
+            state["positive_class"] = spellings[_key(new["positive_class"])] if len(classes) == 2 else None
     return state
 
 
@@ -62,6 +71,10 @@ def warm_weights(model: nn.Module, channel: Channel, scratch: Path) -> None:
         if name in weights and (tensor := _fit(weights[name], new, classes)) is not None
     }
     left = [name for name in wanted if name not in fitting]
+    if saved.task == "lm" and (left or len(weights) > len(wanted)):
+        # The adapters have changed. The task has read the exported weights, into which the old ones were merged.
+        console.say(f"Warm start: from the merged weights of {channel.path}.")
+        return
     if 2 * _size(fitting.values()) < _size(wanted.values()):
         name = left[0]
         found = f"has the shape {list(weights[name].shape)}" if name in weights else "is absent"
@@ -72,49 +85,63 @@ def warm_weights(model: nn.Module, channel: Channel, scratch: Path) -> None:
     model.load_state_dict(fitting, strict=False)
     console.say(f"Warm start: loaded {len(fitting)} of {len(wanted)} tensors from {channel.path}.")
     if left:
-        console.warn(f"init_from has nothing that fits {_listed(left)}. These start from new values.")
+        console.warn(f"init_from has nothing that fits {listing(left)}. These start from new values.")
     if unused := [name for name in weights if name not in wanted]:
-        console.warn(f"init_from also holds {_listed(unused)}, which this model does not have.")
+        console.warn(f"init_from also holds {listing(unused)}, which this model does not have.")
 
 
-def _check_task(saved: SavedModel, task: str | None) -> None:
-    if saved.task and task != saved.task and (task in BUILT_IN or saved.task in BUILT_IN):
+def _check_task(saved: SavedModel, settings: Settings) -> None:
+    if saved.task and settings.task != saved.task and (settings.task in BUILT_IN or saved.task in BUILT_IN):
         kind = saved.task.rpartition(":")[2]
-        raise UserError(f"init_from is a model of the task {kind}, but this job's task is {task}. Leave out `task`.")
+        raise UserError(f"init_from is a model of the task {kind}, not {settings.task}. Leave out `task`.")
+    if saved.task in BUILT_IN and (model := saved.settings.get("model")) and settings.model not in (None, model):
+        raise UserError(f"init_from is a {model}, so model cannot be {settings.model}. Leave out one of the two.")
+
+
+def _prepare_aside(task: Task) -> dict[str, Any]:
+    """What `prepare` leaves in scratch fits its own state, and must not be taken up under the saved one."""
+    scratch, task.scratch = task.scratch, Path(tempfile.mkdtemp(dir=task.scratch))
+    try:
+        fresh = task.prepare(task.channels["train"])
+    finally:
+        task.scratch = scratch
+    return fresh if isinstance(fresh, dict) else {}
 
 
 def _inputs(task: Task, state: Any) -> list[str]:
     before, task.state = task.state, state
     try:
-        signature = task.signature()
+        signature = getattr(task, "signature", lambda: None)()
     finally:
         task.state = before
     return list(signature[0]) if signature else []
 
 
 def _report_columns(old: list[str], new: list[str]) -> None:
-    known, present = ({name.strip().casefold() for name in names} for names in (old, new))
-    if added := [name for name in new if name.strip().casefold() not in known]:
-        console.warn(f"init_from was trained without the columns {_listed(added)}, so they are left out.")
-    if gone := [name for name in old if name.strip().casefold() not in present]:
-        console.warn(f"init_from uses the columns {_listed(gone)}, which the new data lacks or does not vary in.")
+    known, present = set(map(name_key, old)), set(map(name_key, new))
+    if added := [name for name in new if name_key(name) not in known]:
+        console.warn(f"init_from was trained without the columns {listing(added)}, so they are left out.")
+    if gone := [name for name in old if name_key(name) not in present]:
+        console.warn(f"init_from uses the columns {listing(gone)}, which are absent or of no use in the new data.")
 
 
-def _join_classes(old: list[Any] | None, new: list[Any] | None) -> list[Any] | None:
-    if bool(old) != bool(new):
-        was, now = ("classes", "numbers") if old else ("numbers", "classes")
-        raise UserError(f"init_from predicts {was}, but the new target holds {now}. Check `target`.")
+def _join_classes(old: list[Any] | None, new: list[Any] | None) -> list[Any]:
     if not old or not new:
-        return old
-    known, present = set(map(str, old)), set(map(str, new))
+        was, now = ("classes", "quantities") if old else ("quantities", "classes")
+        raise UserError(f"init_from predicts {was}, but the new target is read as {now}. Check the target.")
+    known, present = set(map(_key, old)), set(map(_key, new))
     if not known & present:
-        console.warn(f"The classes have changed from {_listed(old)} to {_listed(new)}, and are learnt anew.")
+        console.warn(f"The classes have changed from {listing(map(str, old))} to {listing(map(str, new))}.")
         return new
-    if added := [label for label in new if str(label) not in known]:
-        console.warn(f"The new data has classes that init_from lacks: {_listed(added)}. They are added.")
-    if absent := [label for label in old if str(label) not in present]:
-        console.warn(f"The new data has no rows of init_from's classes {_listed(absent)}. They are kept.")
+    if added := [label for label in new if _key(label) not in known]:
+        console.warn(f"The new data has classes that init_from lacks: {listing(map(str, added))}. They are added.")
+    if absent := [str(label) for label in old if _key(label) not in present]:
+        console.warn(f"The new data has no rows of init_from's classes {listing(absent)}. They are kept.")
     return old + added
+
+
+def _key(label: Any) -> Any:
+    return label_key(str(label))
 
 
 def _fit(old: Any, new: Any, classes: int) -> Any:
@@ -131,7 +158,3 @@ def _fit(old: Any, new: Any, classes: int) -> Any:
 
 def _size(tensors: Iterable[Any]) -> int:
     return sum(tensor.numel() for tensor in tensors if isinstance(tensor, torch.Tensor))
-
-
-def _listed(names: list[Any]) -> str:
-    return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if names[8:] else "")

@@ -1,0 +1,78 @@
+"""What `predict`, `evaluate`, `register` and `serve` share: their arguments, and a scratch folder."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from wellcar.job import secrets
+from wellcar.job.arguments import parse_arguments
+from wellcar.job.channel import Channel
+from wellcar.job.errors import UserError
+from wellcar.job.machine import cpu_count
+from wellcar.storage.s3 import download, is_s3
+
+MODEL_HELP = "a model folder, its archive, or an s3:// location of either"
+SETTINGS_HELP = "Any further --name VALUE replaces a setting that the model was saved with, such as --device cpu."
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, epilog: str | None = None) -> None:
+        super().__init__(prog=f"wellcar {command}", description=description, epilog=epilog, allow_abbrev=False)
+
+    def option(self, name: str, **how: Any) -> None:
+        self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **how)
+
+    def parse_with_settings(self, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
+        options, rest = self.parse_known_args(argv)
+        if rest and not rest[0].startswith("--"):
+            self.error(f"unexpected argument {rest[0]!r}")
+        values = parse_arguments(rest).values
+        secrets.remember(values)
+        return options, values
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{self.prog}: {message}.\n{self.format_usage().rstrip()}")
+
+
+@contextlib.contextmanager
+def workspace() -> Iterator[Path]:
+    """Ready the process for a command, and give it a folder that is deleted however the command ends."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))  # torch counts the host's cores, not the container's.
+    # Without a handler, a container's first process ignores SIGTERM.
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        with tempfile.TemporaryDirectory(prefix="wellcar-") as folder:
+            yield Path(folder)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def fetch(name: str, location: str, scratch: Path) -> Channel:
+    """Data on this disk, from a file, a folder, an s3:// location or a pipe (`-` is standard input)."""
+    path = Path(location).expanduser().absolute()
+    if is_s3(location):
+        path = download(location, scratch / name)
+    elif location == "-" or path.is_fifo():
+        # Readers look at a file's start before they read it, which a pipe does not allow.
+        with contextlib.nullcontext(sys.stdin.buffer) if location == "-" else path.open("rb") as source:
+            path = scratch / f"{name}.csv"
+            with path.open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+    channel = Channel(name, path)
+    channel.check()
+    return channel
+
+
+def check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.NamedTemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another place, or mount one.") from None

@@ -1,0 +1,42 @@
+"""The packages that a saved model needs, at the versions that trained it."""
+
+import sys
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+from wellcar.job.code import _imports
+
+# What loading and reading inputs use. The rest of wellcar's dependencies serve training alone.
+_ALWAYS = ("mlflow", "charset-normalizer", "numpy", "pandas", "pyarrow", "pydantic", "pyyaml", "scikit-learn", "torch")
+_OF_TASK = {"image": ("pillow", "timm"), "text": ("transformers",), "lm": ("peft", "transformers")}
+_DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"}
+
+
+def requirements(task: str, code: Path) -> list[str]:
+    """`code` is the folder with a user's task. Whatever that imports is required too."""
+    names = [*_ALWAYS, *_OF_TASK.get(task, ()), *_distributions(_outside_imports(code))]
+    # PyPI has no versions such as 2.14.1+cpu.
+    pins = {name.replace("_", "-").lower(): version.partition("+")[0] for name in names if (version := _version(name))}
+    return [f"{name}=={version}" for name, version in pins.items()]
+
+
+def _outside_imports(code: Path) -> list[str]:
+    imported = {name for file in code.rglob("*.py") for name in _imports(file)}
+    local = {path.stem for path in code.glob("*")}
+    return sorted(imported - local - sys.stdlib_module_names - {"wellcar"})
+
+
+def _distributions(modules: Iterable[str]) -> list[str]:
+    names = [_DISTRIBUTIONS.get(module, module) for module in modules]
+    if all(map(_version, names)):
+        return names
+    owners = metadata.packages_distributions()  # It reads every installed package's file list, so it comes last.
+    return [owner for name in names for owner in ([name] if _version(name) else owners.get(name, []))]
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None

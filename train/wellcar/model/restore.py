@@ -1,0 +1,104 @@
+"""Rebuild a saved model's task and network."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from wellcar.data.settings import TableSettings
+from wellcar.engine.device import choose_device
+from wellcar.engine.task import Task, build_task
+from wellcar.job import console
+from wellcar.job.errors import UserError
+from wellcar.job.values import canonical, merge, validate
+from wellcar.model.description import SavedModel
+from wellcar.model.weights import read_weights
+from wellcar.tasks.catalogue import BUILT_IN, task_class, task_file
+
+
+@dataclass(frozen=True)
+class Restored:
+    task: Task
+    network: nn.Module
+    """In evaluation mode, on `device`."""
+    device: torch.device
+    reading: TableSettings
+    """How to read input tables. The saved values of these described the training files, so they do not count."""
+
+    @property
+    def inputs(self) -> Mapping[str, str]:
+        """The columns that `predict` takes and their types, if the task says."""
+        signature = getattr(self.task, "signature", lambda: None)()
+        return signature[0] if signature else {}
+
+    @property
+    def built_in(self) -> bool:
+        return self.task.settings.task in BUILT_IN
+
+    @property
+    def columns(self) -> list[str]:
+        """The training table's columns in their order, which names the values of a row without a header."""
+        return list((self.built_in and self.task.state.get("columns")) or self.inputs)
+
+    @property
+    def target(self) -> str | None:
+        return self.task.state.get("target") if self.built_in else None
+
+
+def restore(saved: SavedModel, scratch: Path, values: Mapping[str, Any]) -> Restored:
+    """`values` are raw settings that replace the saved ones."""
+    if saved.task is None:
+        raise UserError(
+            f"{saved.weights} is only weights, with no task to say what they mean. Build your network, then call "
+            "network.load_state_dict(torch.load(path, weights_only=True))."
+        )
+    if not saved.complete:
+        console.warn("This model's job was stopped before it finished.")
+    with _own_modules(task_file(saved.task)):
+        kind = task_class(saved.task)
+        unknown_to_task = TableSettings.model_fields.keys() - kind.Settings.model_fields.keys()
+        own = {name: value for name, value in values.items() if canonical(name) not in unknown_to_task}
+        # Quoted, so that decoding gives back text such as "None" as it was.
+        known = {
+            name: json.dumps(value) if isinstance(value, str) else value
+            for name, value in {**saved.settings, "task": saved.task}.items()
+            if name in kind.Settings.model_fields
+        }
+        task = build_task(kind, validate(kind.Settings, merge(known, own)), {}, scratch, saved.state)
+        task.folder = saved.folder
+        with torch.random.fork_rng(devices=[]):
+            network = task.model()
+    try:
+        network.load_state_dict(read_weights(saved.weights))
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:400]
+        raise UserError(f"{saved.weights} does not fit the model that its settings describe. {reason}") from None
+    device = choose_device(task.settings.device)
+    return Restored(task, network.to(device).eval(), device, validate(TableSettings, values, ignore_unknown=True))
+
+
+@contextlib.contextmanager
+def _own_modules(file: Path | None) -> Iterator[None]:
+    """Import a task's neighbours from its own folder, though the process may hold others of the same names."""
+    if file is None:
+        yield
+        return
+    names = {path.stem for path in file.parent.iterdir()} - sys.stdlib_module_names - {"wellcar", "__main__"}
+    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+    sys.path.insert(0, str(file.parent))
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        requirements = file.parent.parent / "requirements.txt"
+        raise UserError(f"The model's task needs {error.name}, which is not installed. See {requirements}.") from None
+    finally:
+        sys.modules.update(hidden)
+        # It stays, behind the caller's own folders, for imports inside the task's methods.
+        sys.path.remove(str(file.parent))
+        sys.path.append(str(file.parent))
