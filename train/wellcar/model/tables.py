@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
+from wellcar.data.origin import Origin, stamp
 from wellcar.job.errors import UserError
 
 
@@ -33,7 +34,7 @@ def input_table(inputs: Any, names: Sequence[str], columns: Sequence[str] = (), 
         if rows and not any(rows):
             raise UserError(f"The rows have no columns. The model takes {', '.join(names) or 'named columns'}.")
         keys = dict.fromkeys(key for row in rows for key in row)
-        return _table([(key, [row.get(key) for row in rows]) for key in keys])
+        return stamp(_table([(key, [row.get(key) for row in rows]) for key in keys]), Origin(sparse=True))
     return _unnamed(rows, names, [[name for name in columns if name != target], columns, names])
 
 
