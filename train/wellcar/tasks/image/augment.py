@@ -9,12 +9,11 @@ from torch.nn import functional
 
 def augment(images: torch.Tensor, kinds: Collection[str]) -> torch.Tensor:
     """`images` are floats from 0 to 255, shaped (batch, channels, height, width)."""
-    with torch.autocast(images.device.type, enabled=False):
-        if {"shift", "crop", "flip", "rotate"} & set(kinds):
-            images = _move(images, kinds)
-        if "color" in kinds:
-            images = _recolor(images)
-        return _erase(images) if "erase" in kinds else images
+    if {"shift", "crop", "flip", "rotate"} & set(kinds):
+        images = _move(images, kinds)
+    if "color" in kinds:
+        images = _recolor(images)
+    return _erase(images) if "erase" in kinds else images
 
 
 def _move(images: torch.Tensor, kinds: Collection[str]) -> torch.Tensor:
@@ -32,9 +31,12 @@ def _move(images: torch.Tensor, kinds: Collection[str]) -> torch.Tensor:
         zoom_x = torch.where(_uniform(images, 0, 1) < 0.5, -zoom_x, zoom_x)
     if "rotate" in kinds:
         angle = _uniform(images, -15, 15).deg2rad()
-    cos, sin = angle.cos(), angle.sin()
-    rows = [zoom_x * cos, -zoom_y * sin * height / width, x, zoom_x * sin * width / height, zoom_y * cos, y]
-    grid = functional.affine_grid(torch.stack(rows, 1).view(count, 2, 3), list(images.shape), align_corners=False)
+    # By hand, since `affine_grid` multiplies matrices, which autocast would round to less than a pixel's precision.
+    zoom_x, zoom_y, x, y, cos, sin = (each.view(-1, 1, 1) for each in (zoom_x, zoom_y, x, y, angle.cos(), angle.sin()))
+    across, down = zoom_x * (2 * _centres(images, width) - 1), zoom_y * (2 * _centres(images, height)[:, None] - 1)
+    grid = torch.stack(
+        [cos * across - sin * down * height / width + x, sin * across * width / height + cos * down + y], dim=-1
+    )
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
@@ -52,12 +54,15 @@ def _recolor(images: torch.Tensor) -> torch.Tensor:
 
 def _erase(images: torch.Tensor) -> torch.Tensor:
     def band(side: int) -> torch.Tensor:
-        places = (torch.arange(side, device=images.device) + 0.5) / side
-        return (places - _uniform(images, 0, 1)[:, None]).abs() < _uniform(images, 0.1, 0.25)[:, None]
+        return (_centres(images, side) - _uniform(images, 0, 1)[:, None]).abs() < _uniform(images, 0.1, 0.25)[:, None]
 
     chosen = (_uniform(images, 0, 1) < 0.5).view(-1, 1, 1, 1)
     patch = band(images.shape[2])[:, None, :, None] & band(images.shape[3])[:, None, None, :]
     return torch.where(chosen & patch, images.mean((2, 3), keepdim=True), images)
+
+
+def _centres(images: torch.Tensor, side: int) -> torch.Tensor:
+    return (torch.arange(side, device=images.device) + 0.5) / side
 
 
 def _uniform(images: torch.Tensor, low: float, high: float) -> torch.Tensor:

@@ -62,7 +62,7 @@ class ImageTask(ClassifierTask):
             "backbone": net,
             "shape": [channels, *(own if enlarged else size)],
             "input_shape": [channels, *size],
-            "white": max(map(pixels.white_of, source.arrays), default=None),
+            "white": max((pixels.white_of(array) for array in source.arrays if array.dtype != np.uint8), default=None),
         }
         say(f"Model {name}, on {size[1]} x {size[0]} pixels. --model and --image_size change these.")
         if net and len(net["mean"]) == channels:
@@ -178,7 +178,7 @@ def _usual_shape(paths: Sequence[Path]) -> list[int]:
 def _statistics(source: Source, state: Mapping[str, Any]) -> dict[str, Any]:
     """Each channel's mean and spread, over a sample of the images."""
     if source.arrays:
-        sample = pixels.from_array(_spread(source.arrays[0]), state["shape"], state["white"])
+        sample = pixels.from_array(_spread(source.arrays[0]), state["shape"], state["white"] or 255)
     else:
         found = pixels.each_image(partial(decode, shape=tuple(state["shape"])), _spread(source.paths))
         sample = np.array([one for one in found if not isinstance(one, UnreadableImage)] or [np.zeros(state["shape"])])

@@ -90,7 +90,9 @@ class LanguageModelTask(Task):
         if self.settings.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise UserError(f"{self.settings.model} does not support gradient_checkpointing. Leave it out.")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers 5 renamed it.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
         tuned: nn.Module = lora.add_adapters(model, self.settings) if self.settings.lora_rank else model
         return tuned.train()
 
