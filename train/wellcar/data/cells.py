@@ -122,14 +122,10 @@ def as_numbers(
     if is_number_type(values.type) or pa.types.is_boolean(values.type):
         # The direct cast of a decimal can be one bit off the number that its digits spell.
         numbers = floats(values.cast(pa.string()) if pa.types.is_decimal(values.type) else values)
-    elif (plain := _plain_numbers(values, decimal)) is not None or (
-        plain := _plain_numbers(text := without_missing(as_text(values), missing), decimal)
-    ) is not None:
+    elif (plain := _plain_numbers(values, decimal)) is not None:
         numbers = plain
     else:
-        text = _respell_numbers(text, decimal, unit)
-        readable = pc.match_substring_regex(text, _PLAIN)
-        numbers, bad = floats(pc.if_else(readable, text, None)), flags(pc.invert(readable))
+        numbers, bad = _spelled_numbers(without_missing(as_text(values), missing), decimal, unit)
     codes = [float(word) for word in missing or () if re.match(_PLAIN, word)]
     return (np.where(np.isin(numbers, codes), np.nan, numbers) if codes else numbers), bad
 
@@ -192,6 +188,17 @@ def _plain_numbers(text: pa.Array, decimal: str | None) -> Floats | None:
         return floats(text)
     except pa.ArrowInvalid:
         return None
+
+
+def _spelled_numbers(text: pa.Array, decimal: str | None, unit: str | None) -> tuple[Floats, Flags]:
+    # A column that proves its points to be decimal outranks the commas elsewhere in its file.
+    if decimal == "comma" and flags(pc.match_substring(text, ".")).any() and find_decimal(text) == "point":
+        decimal = "point"
+    if (numbers := _plain_numbers(text, decimal)) is not None:
+        return numbers, np.zeros(len(text), bool)
+    text = _respell_numbers(text, decimal, unit)
+    readable = pc.match_substring_regex(text, _PLAIN)
+    return floats(pc.if_else(readable, text, None)), flags(pc.invert(readable))
 
 
 def _respell_numbers(text: pa.Array, decimal: str | None, unit: str | None) -> pa.Array:

@@ -129,8 +129,13 @@ def _is_title(cells: list[str]) -> bool:
 
 
 def _is_units(cells: list[str], numeric: list[int]) -> bool:
-    under = [cells[index] for index in numeric if index < len(cells)]
-    return not any(map(is_value, cells)) and sum(map(_is_word, under)) * 2 >= len(numeric)
+    """Words above numbers, where a row of data would have a number or, at least, a word in some other column."""
+    words = sum(_is_word(cells[index]) for index in numeric if index < len(cells))
+    return (
+        bool(words)
+        and not any(map(is_value, cells))
+        and (2 * words >= len(numeric) or words == sum(map(_is_word, cells)))
+    )
 
 
 def _find_header(rows: Sequence[Row], width: int, numeric: list[int], hints: Hints) -> int | None:

@@ -38,6 +38,10 @@ def keep_rows(table: pa.Table, keep: npt.NDArray[np.bool_]) -> pa.Table:
     return table if keep.all() else stamp(table.filter(keep), origin(table), _positions(table)[keep])
 
 
+def slice_rows(table: pa.Table, start: int, count: int) -> pa.Table:
+    return stamp(table.slice(start, count), origin(table), _positions(table)[start : start + count])
+
+
 def place(table: pa.Table, row: int) -> str:
     """Such as `train.csv, line 41`."""
     source, positions = origin(table), _positions(table)

@@ -21,7 +21,7 @@ class TableSettings(Model):
     encoding: str | None = Field(
         None, description="The encoding of files that are not Unicode, such as `cp1250`. Default: told from each file."
     )
-    sheet: str | None = Field(None, description="The sheet of a workbook. Default: the first that holds anything.")
+    sheet: str | None = Field(None, description="The sheet of a workbook. Default: the first that holds the table.")
     decimal: Literal["point", "comma"] | None = Field(
         None, description="The decimal mark, which decides what `1,234` means. Default: told from each file."
     )

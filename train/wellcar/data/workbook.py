@@ -25,7 +25,7 @@ def read_workbook(stream: IO[bytes], file: str, hints: Hints) -> Iterator[pa.Tab
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
     except (KeyError, ValueError, OSError):
         raise UserError(f"{file} is a zip archive, but no xlsx workbook. Unpack it, or save it as xlsx.") from None
-    rows = _rows(_choose_sheet(book.worksheets, file, hints.settings.sheet))
+    rows = _rows(_choose_sheet(book.worksheets, file, hints))
     if not (sample := list(itertools.islice(rows, SAMPLE_ROWS))):
         return
     # A table need not start in column A.
@@ -44,17 +44,26 @@ def read_workbook(stream: IO[bytes], file: str, hints: Hints) -> Iterator[pa.Tab
         yield to_table(batch, layout, replace(source, header=layout.header))
 
 
-def _choose_sheet(sheets: list[Any], file: str, wanted: str | None) -> Any:
-    if wanted is not None:
+def _choose_sheet(sheets: list[Any], file: str, hints: Hints) -> Any:
+    if (wanted := hints.settings.sheet) is not None:
         for sheet in sheets:
             if name_key(sheet.title) == name_key(wanted):
                 return sheet
         raise UserError(f"{file} has no sheet {wanted!r}. It has {listing(sheet.title for sheet in sheets)}.")
-    filled = [sheet for sheet in sheets if sheet.sheet_state == "visible" and next(_rows(sheet), None)] or sheets[:1]
+    starts = {sheet: list(itertools.islice(_rows(sheet), 50)) for sheet in sheets if sheet.sheet_state == "visible"}
+    filled = [sheet for sheet, rows in starts.items() if rows] or sheets[:1]
+    # A cover sheet has a few notes, and not the columns that are wanted.
+    names = set(map(name_key, filter(None, [hints.target, *(hints.columns or ())])))
+    filled.sort(key=lambda sheet: _unlike_the_table(starts.get(sheet, []), names))
     if len(filled) > 1:
         others = listing(sheet.title for sheet in filled[1:])
         say(f"{file}: reading sheet {filled[0].title!r}, and not {others}. --sheet picks another.")
     return filled[0]
+
+
+def _unlike_the_table(rows: list[Row], names: set[str]) -> tuple[bool, bool]:
+    wide = [row.cells for row in rows if len(row.cells) > 1]
+    return not any(names.intersection(map(name_key, cells)) for cells in wide), len(wide) < 2
 
 
 def _rows(sheet: Any) -> Iterator[Row]:

@@ -38,7 +38,7 @@ class Split:
 
 
 def spelling_of(state: State, settings: TabularSettings) -> Spelling:
-    return Spelling(state["decimal"], state["day_first"], settings.missing)
+    return Spelling(state["data"]["decimal"], state["data"]["day_first"], settings.missing)
 
 
 def encode_rows(rows: pa.Table, state: State, settings: TabularSettings) -> dict[str, npt.NDArray[Any]]:
@@ -49,11 +49,11 @@ def encode_rows(rows: pa.Table, state: State, settings: TabularSettings) -> dict
 def parsed_batch(batch: pa.Table, state: State, spelling: Spelling, splitting: bool = True) -> pa.Table:
     """The features parsed, beside the target as it came and whatever the split needs."""
     kinds, kept = dict(state["kinds"]), [state["target"]]
-    if splitting and state.get("time_kind"):
-        kinds[state["time_column"]] = state["time_kind"]
-    if splitting and state["group_column"]:
-        kept.append(state["group_column"])
-    batch = _with_columns(batch, [*kinds, *kept], state)
+    if splitting and state["data"].get("time_kind"):
+        kinds[state["data"]["time_column"]] = state["data"]["time_kind"]
+    if splitting and state["data"]["group_column"]:
+        kept.append(state["data"]["group_column"])
+    batch = _with_columns(align(batch, [*kinds, *kept]), [*kinds, *kept], state)
     columns = {name: batch[name] for name in kept} | parse(batch, kinds, spelling)
     return pa.table(columns, metadata=batch.schema.metadata)
 
@@ -74,8 +74,8 @@ def split_rows(folder: Path, state: State, settings: TabularSettings, splitting:
         seed=settings.seed,
         fraction=settings.validation_fraction if splitting else 0,
         labels=target if state["classes"] else None,
-        times=keys if state["time_column"] else None,
-        groups=keys if state["group_column"] else None,
+        times=keys if state["data"]["time_column"] else None,
+        groups=keys if state["data"]["group_column"] else None,
     )
     return Split(labelled, held, target)
 
@@ -140,7 +140,7 @@ def _with_columns(batch: pa.Table, needed: Iterable[str], state: State) -> pa.Ta
 
 
 def _split_keys(batch: pa.Table, labelled: Flags, state: State, spelling: Spelling) -> npt.NDArray[Any]:
-    if name := state["time_column"]:
+    if name := state["data"]["time_column"]:
         column = as_array(batch[name]) if name in batch.column_names else pa.nulls(len(batch), pa.float64())
         if not pa.types.is_float64(column.type):
             example = listing(map(str, column.drop_null()[:1].to_pylist()))
@@ -148,7 +148,7 @@ def _split_keys(batch: pa.Table, labelled: Flags, state: State, spelling: Spelli
         if (undated := np.isnan(times := floats(column)) & labelled).any():
             raise UserError(f"{place(batch, int(undated.argmax()))}: no value in the time column {name!r}. Fill it in.")
         return times[labelled]
-    if name := state["group_column"]:
+    if name := state["data"]["group_column"]:
         # By a hash, so that memory holds no names, and the split does not depend on the order of the rows.
         coded = features.category_text(as_array(batch[name]), spelling.missing).dictionary_encode()
         hashes = b"".join(blake2b(group.encode(), digest_size=8).digest() for group in coded.dictionary.to_pylist())

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wellcar.data.cells import Floats, as_numbers, as_text, floats, is_number_type, without_missing
+from wellcar.tasks.tabular.edges import find_edges, find_peaks
 
 MAX_CATEGORIES = 10_000
 DATE_PARTS = ("time", "day_of_year", "day_of_month", "weekday", "hour")
-_MOST_PIECES = 2048
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|index|unnamed.*|row[\W_]?(num|number)?))$|[a-z](Id|ID)$")
 
 
@@ -26,6 +26,8 @@ class Number(TypedDict):
     scale: float
     edges: list[float]
     """Of the pieces, after centring and scaling."""
+    peaks: list[int]
+    """The pieces that also get a flag, as slopes are slow to learn a narrow peak."""
     gaps: bool
 
 
@@ -35,11 +37,7 @@ class Category(TypedDict):
     """The empty string stands for a missing value."""
 
 
-def default_bins(rows: int, columns: int) -> int:
-    return max(1, min(48, rows // 250, _MOST_PIECES // max(1, columns)))
-
-
-def fit_number(column: str, part: str | None, values: Floats, bins: int) -> Number | None:
+def fit_number(column: str, part: str | None, values: Floats, response: Floats, bins: int) -> Number | None:
     """None for a constant."""
     values = date_part(values, part)
     present = np.sort(values[~np.isnan(values)])
@@ -50,13 +48,14 @@ def fit_number(column: str, part: str | None, values: Floats, bins: int) -> Numb
     # Clipped, so that one wild value does not flatten all the others.
     low, high = present[len(present) // 100], present[-1 - len(present) // 100]
     scale = (np.clip(present, low, high) if low < high else present).std() or 1.0
-    edges = np.unique(((_edges(present, bins) - center) / scale).astype(np.float32).round(5))
+    edges = np.unique(((find_edges(values, response, bins) - center) / scale).astype(np.float32).round(5))
     return Number(
         column=column,
         part=part,
         center=float(center),
         scale=float(scale),
         edges=[round(float(edge), 5) for edge in edges],
+        peaks=find_peaks((values - center) / scale, response, edges) if len(edges) > 3 else [],
         gaps=gaps,
     )
 
@@ -133,13 +132,3 @@ def _category_index(column: pa.Array, values: list[str], missing: Sequence[str] 
         # pandas has read the code 007 as the number 7.
         index = pc.coalesce(index, pc.index_in(text, as_text(pa.array(as_numbers(known, "point")[0]))))
     return index
-
-
-def _edges(present: Floats, bins: int) -> Floats:
-    """Quantiles. Those that ties waste, as in a column of mostly zeros, are spent on the distinct values."""
-
-    def quantiles(values: Floats, count: int) -> Floats:
-        return np.unique(values[np.linspace(0, len(values) - 1, count + 1).round().astype(int)])
-
-    edges = quantiles(present, bins)
-    return np.union1d(edges, quantiles(np.unique(present), bins + 1 - len(edges)))

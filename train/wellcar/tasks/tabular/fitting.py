@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from wellcar.data.cells import Flags, as_array, as_text, find_unit, floats
+from wellcar.data.cells import Flags, Floats, as_array, as_text, find_unit, floats
 from wellcar.data.names import find_column, find_target, listing
 from wellcar.data.origin import origin
 from wellcar.data.tables import read_table
@@ -19,10 +19,13 @@ from wellcar.job.errors import UserError
 from wellcar.tasks.labels import MAX_CLASSES, count_labels
 from wellcar.tasks.tabular import features, spool
 from wellcar.tasks.tabular.columns import CATEGORY, Kind, infer_kind
+from wellcar.tasks.tabular.edges import response_of
 from wellcar.tasks.tabular.encoding import parsed_batch, spelling_of, split_rows
 from wellcar.tasks.tabular.settings import TabularSettings
 from wellcar.tasks.tabular.target import fit_target
 
+_BINS = 48
+_ALL_BINS = 2048
 _HEAD_ROWS = 5000
 _SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 5_000_000
@@ -36,9 +39,10 @@ def fit_table(train: Channel, settings: TabularSettings, folder: Path, hold_out:
     if not source.header:
         say(f"{source.file} has no header, so its columns are 0 to {len(names) - 1}. --header true overrides that.")
     state: dict[str, Any] = {"columns": names, "target": find_target(head[0], settings.target)}
-    state |= {"decimal": source.decimal, "day_first": source.day_first, "kinds": {}}
+    # A warm start keeps the rest of the state, and replaces `data`.
+    state |= {"kinds": {}, "data": {"decimal": source.decimal, "day_first": source.day_first}}
     for setting in ("time_column", "group_column"):
-        state[setting] = (wanted := getattr(settings, setting)) and find_column(names, wanted, setting)
+        state["data"][setting] = (wanted := getattr(settings, setting)) and find_column(names, wanted, setting)
     candidates = _candidates(state, settings)
     counts: Counter[str] = Counter()
     spool.write_batches(folder, _survey(head, batches, candidates, state, settings, counts))
@@ -47,8 +51,10 @@ def fit_table(train: Channel, settings: TabularSettings, folder: Path, hold_out:
     training = split.labelled.copy()
     training[split.labelled] = ~split.held
     _describe_target(state, split.target[~split.held], split.held)
-    sample = _sample(folder, training, len(candidates), state["kinds"], settings)
-    _fit_features(state, candidates, sample, settings, len(training))
+    most = max(1000, min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(1, len(candidates))))
+    chosen = training & _coin_tosses(len(training), most / state["data"]["rows"], settings.seed)
+    response = response_of(split.target[chosen[split.labelled]], bool(state["classes"]))
+    _fit_features(state, candidates, _sample(folder, chosen, state["kinds"], settings), response, settings, len(chosen))
     return state
 
 
@@ -67,11 +73,18 @@ def _named(state: Mapping[str, Any], settings: TabularSettings, setting: str) ->
 
 
 def _candidates(state: Mapping[str, Any], settings: TabularSettings) -> list[str]:
-    if state["target"] in (state["time_column"], state["group_column"], *_named(state, settings, "features")):
+    if state["target"] in (
+        state["data"]["time_column"],
+        state["data"]["group_column"],
+        *_named(state, settings, "features"),
+    ):
         raise UserError(f"The target {state['target']!r} cannot also be in features, time_column or group_column.")
     if both := _named(state, settings, "numeric") & _named(state, settings, "categorical"):
         raise UserError(f"Settings numeric and categorical both name {listing(sorted(both))}. Keep one.")
-    chosen = _named(state, settings, "features") or set(state["columns"]) - {state["target"], state["group_column"]}
+    chosen = _named(state, settings, "features") or set(state["columns"]) - {
+        state["target"],
+        state["data"]["group_column"],
+    }
     chosen -= _named(state, settings, "ignore")
     return [name for name in state["columns"] if name in chosen]
 
@@ -86,7 +99,7 @@ def _survey(
 ) -> Iterator[pa.Table]:
     """Parse each batch, filling in `state["kinds"]` as columns show their first values, and `counts` of labels."""
     kinds, spelling, numeric = state["kinds"], spelling_of(state, settings), _named(state, settings, "numeric")
-    wanted = [*candidates, *filter(None, [state["time_column"]])]
+    wanted = [*candidates, *filter(None, [state["data"]["time_column"]])]
     kinds.update(dict.fromkeys(sorted(_named(state, settings, "categorical") & set(wanted)), CATEGORY))
 
     def infer(tables: list[pa.Table], rows: int | None) -> None:
@@ -107,7 +120,7 @@ def _survey(
 
 def _describe_target(state: dict[str, Any], target: Any, held: Flags) -> None:
     """`target` is that of the training rows alone."""
-    state["rows"] = len(target)
+    state["data"]["rows"] = len(target)
     if classes := state["classes"]:
         state["class_counts"] = np.bincount(target, minlength=len(classes)).tolist()
         positive = f" The positive class is {state['positive_class']!r}." if state["positive_class"] else ""
@@ -120,24 +133,33 @@ def _describe_target(state: dict[str, Any], target: Any, held: Flags) -> None:
             raise UserError("The split leaves one class only for training. Split by another column, or add rows.")
     else:
         state |= {"target_mean": float(target.mean()), "target_scale": float(target.std()) or 1.0}
+        state["data"]["target_mean"] = state["target_mean"]
         span = f"from {target.min():g} to {target.max():g}"
         say(f"Regression of {state['target']!r}, {span}. If those numbers are codes, give --problem classification.")
     how = "at random, a like share of each class" if classes else "at random"
-    if state["time_column"] or state["group_column"]:
-        how = f"the latest by {state['time_column']!r}" if state["time_column"] else f"by {state['group_column']!r}"
+    if state["data"]["time_column"] or state["data"]["group_column"]:
+        how = (
+            f"the latest by {state['data']['time_column']!r}"
+            if state["data"]["time_column"]
+            else f"by {state['data']['group_column']!r}"
+        )
     if held.any():
         say(f"{len(target):,} rows to train on, and {held.sum():,} held out for validation: {how}.")
 
 
-def _sample(
-    folder: Path, training: Flags, columns: int, kinds: Mapping[str, Kind], settings: TabularSettings
-) -> dict[str, Any]:
-    """Training rows, chosen without regard to where batches begin. Numbers are floats, and categories text."""
-    most = max(1000, min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(1, columns)))
-    share, random, start = most / training.sum(), np.random.RandomState(settings.seed), 0
+def _coin_tosses(count: int, chance: float, seed: int) -> Flags:
+    # Another seed than the split's, and two bytes a row.
+    return np.asarray(
+        np.random.RandomState([seed, 1]).randint(1 << 16, size=count, dtype=np.uint16) < chance * (1 << 16)
+    )
+
+
+def _sample(folder: Path, rows: Flags, kinds: Mapping[str, Kind], settings: TabularSettings) -> dict[str, Any]:
+    """Numbers as floats, and categories as text."""
+    start = 0
     parts: dict[str, list[Any]] = {name: [] for name in kinds}
     for batch in spool.read_batches(folder):
-        chosen = pa.array(np.flatnonzero(training[start : start + len(batch)] & (random.rand(len(batch)) < share)))
+        chosen = pa.array(np.flatnonzero(rows[start : start + len(batch)]))
         start += len(batch)
         present = set(batch.column_names)
         for name, kind in kinds.items():
@@ -152,18 +174,23 @@ def _sample(
 
 
 def _fit_features(
-    state: dict[str, Any], candidates: list[str], sample: Mapping[str, Any], settings: TabularSettings, rows: int
+    state: dict[str, Any],
+    candidates: list[str],
+    sample: Mapping[str, Any],
+    response: Floats,
+    settings: TabularSettings,
+    rows: int,
 ) -> None:
     kinds, numbers, categories = state["kinds"], [], []
     forced = {name for setting in ("features", "categorical", "numeric") for name in _named(state, settings, setting)}
-    bins = settings.bins or features.default_bins(state["rows"], len(candidates))
+    bins = settings.bins or max(1, min(_BINS, _ALL_BINS // max(1, len(candidates))))
     told: dict[str, list[str]] = {}
     for name in candidates:
         kind, values = kinds[name]["type"] if name in kinds else None, sample.get(name)
         first = name == state["columns"][0] and len(candidates) > 1
         if kind is None:
             fate = "Left out as empty"
-        elif name == state["time_column"] and kind == "number" and name not in forced:
+        elif name == state["data"]["time_column"] and kind == "number" and name not in forced:
             fate = "Left out as the time column"
         elif kind != "date" and name not in forced and features.looks_like_id(name, values, first, rows):
             fate = "Left out as ids or free text (--features, --categorical or --numeric keeps one)"
@@ -174,8 +201,8 @@ def _fit_features(
             fate = "Categories" if varies else "Left out as constant"
         else:
             # A split by time puts every later moment beyond what training saw, so only the calendar can help.
-            parts = features.DATE_PARTS[name == state["time_column"] :] if kind == "date" else (None,)
-            fitted = [number for part in parts if (number := features.fit_number(name, part, values, bins))]
+            parts = features.DATE_PARTS[name == state["data"]["time_column"] :] if kind == "date" else (None,)
+            fitted = [number for part in parts if (number := features.fit_number(name, part, values, response, bins))]
             numbers += fitted
             fate = "Left out as constant" if not fitted else "Dates" if kind == "date" else "Numbers"
         told.setdefault(fate, []).append(name)
@@ -192,6 +219,6 @@ def _fit_features(
     if gaps:
         say(f"With missing or infinite values: {listing((name for name in candidates if name in gaps), 30)}.")
     state["numbers"], state["categories"] = features.in_content_order(numbers), features.in_content_order(categories)
-    state["time_kind"] = kinds.get(state["time_column"])
+    state["data"]["time_kind"] = kinds.get(state["data"]["time_column"])
     state["kinds"] = {name: kinds[name] for name in candidates if name in used}
     state["gaps"] = sorted(gaps)

@@ -13,12 +13,16 @@ from wellcar.tasks.tabular.features import Category, Number
 
 _EMBEDDING = 8
 _FARTHEST = 8.0
+_PEAK = 3.0
 
 
 class TabularNetwork(nn.Module):
     owner: torch.Tensor
     middle: torch.Tensor
     width: torch.Tensor
+    peak_owner: torch.Tensor
+    peak_low: torch.Tensor
+    peak_high: torch.Tensor
     gaps: torch.Tensor
 
     def __init__(
@@ -36,11 +40,15 @@ class TabularNetwork(nn.Module):
             if len(number["edges"]) > 2
             for low, high in pairwise(number["edges"])
         ]
+        peaks = [(index, *one["edges"][peak : peak + 2]) for index, one in enumerate(numbers) for peak in one["peaks"]]
         gaps = [index for index, number in enumerate(numbers) if number["gaps"]]
         constants = {
             "owner": torch.tensor([index for index, _, _ in pieces], dtype=torch.int64),
             "middle": torch.tensor([(low + high) / 2 for _, low, high in pieces]),
             "width": torch.tensor([high - low for _, low, high in pieces]),
+            "peak_owner": torch.tensor([index for index, _, _ in peaks], dtype=torch.int64),
+            "peak_low": torch.tensor([low for _, low, _ in peaks]),
+            "peak_high": torch.tensor([high for _, _, high in peaks]),
             "gaps": torch.tensor(gaps, dtype=torch.int64),
         }
         for name, value in constants.items():
@@ -50,7 +58,7 @@ class TabularNetwork(nn.Module):
             # Row 0, for a value that training did not see, stays zero.
             self.embedding = nn.Embedding(1 + sum(len(one["values"]) for one in categories), _EMBEDDING, padding_idx=0)
             self.embedding.weight.data.mul_(0.3)
-        widths = [len(numbers) + len(pieces) + len(gaps) + _EMBEDDING * len(categories), *hidden]
+        widths = [len(numbers) + len(pieces) + len(peaks) + len(gaps) + _EMBEDDING * len(categories), *hidden]
         layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(), nn.Dropout(dropout))]
         self.layers = nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
 
@@ -60,6 +68,9 @@ class TabularNetwork(nn.Module):
         inputs = [values.clamp(-_FARTHEST, _FARTHEST)]
         if len(self.owner):
             inputs.append(values.index_select(1, self.owner).sub_(self.middle).div_(self.width).clamp_(-0.5, 0.5))
+        if len(self.peak_owner):
+            picked = numbers.index_select(1, self.peak_owner)
+            inputs.append(((picked >= self.peak_low) & (picked < self.peak_high)) * _PEAK)
         if len(self.gaps):
             inputs.append(numbers.index_select(1, self.gaps).isnan().to(values.dtype))
         if self.embedding is not None:

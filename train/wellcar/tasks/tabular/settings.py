@@ -21,10 +21,13 @@ class TabularSettings(SupervisedSettings, TableSettings, Settings):
     numeric: list[str] = Field([], description="Columns to read as numbers, whatever they look like.")
     time_column: str | None = Field(None, description="Validate on the latest rows by this date or number.")
     group_column: str | None = Field(None, description="Keep rows that share this value on one side of the split.")
-    hidden: list[Annotated[int, Field(ge=1)]] = Field([256, 256], description="The widths of the hidden layers.")
+    hidden: list[Annotated[int, Field(ge=1)]] = Field([128, 128], description="The widths of the hidden layers.")
     dropout: float = Field(0.1, ge=0, lt=1, description="Dropout after each hidden layer.")
     bins: int | None = Field(
-        None, ge=1, le=256, description="Pieces into which each number's range is cut. Default: more for more rows."
+        None,
+        ge=1,
+        le=256,
+        description="The most pieces that a number's range is cut into. Default: 48, or fewer in a wide table.",
     )
 
     @model_validator(mode="after")

@@ -35,7 +35,7 @@ class TabularTask(Task):
         return state
 
     def defaults(self) -> Mapping[str, Any]:
-        rows = self.state["rows"]
+        rows = self.state["data"]["rows"]
         batch_size = 2 ** min(10, max(5, round(math.log2(math.sqrt(rows)))))
         steps = math.ceil(rows / batch_size)
         return {
@@ -78,7 +78,9 @@ class TabularTask(Task):
 
     def metrics(self) -> Mapping[str, Metric]:
         state = self.state
-        return scores.class_metrics(state) if state["classes"] else scores.quantity_metrics(state["target_mean"])
+        return (
+            scores.class_metrics(state) if state["classes"] else scores.quantity_metrics(state["data"]["target_mean"])
+        )
 
     def chart(self, output: Any, target: Any) -> Mapping[str, Any]:
         state = self.state
@@ -95,6 +97,13 @@ class TabularTask(Task):
         if self.state["classes"]:
             return scores.class_predictions(self.state, output)
         return {"prediction": self._unscaled(output.squeeze(1)).cpu().numpy()}
+
+    def signature(self) -> tuple[dict[str, str], dict[str, str]]:
+        classes = self.state["classes"] or ()
+        outputs = {"prediction": "string" if classes else "double"}
+        return dict.fromkeys(self.state["kinds"], "any"), outputs | {
+            f"probability_{label}": "double" for label in classes
+        }
 
     @cached_property
     def _class_loss(self) -> scores.ClassLoss:
