@@ -125,6 +125,13 @@ class Task:
     def export(self, model: nn.Module, folder: Path) -> None:
         """Write further files into the model folder, beside `model.pth`. One process does this."""
 
+    def signature(self) -> tuple[Mapping[str, str], Mapping[str, str]] | None:
+        """The columns that `predict` takes, and those that it gives, for the MLflow model.
+
+        Each maps to an MLflow type: `string`, `double`, `long`, `boolean`, `binary` or `any`.
+        """
+        return None
+
     def read(self, path: Path) -> "Iterator[pa.Table] | None":
         """The inputs to `predict` in a file or folder, some rows at a time. Default: read it as a table."""
         return None

@@ -19,7 +19,7 @@ MAX_VALUES = 100_000
 SECTIONS = ("image", "settings", "channels", "sweep", "docker", "sagemaker", "azureml")
 PATH_SETTINGS = (
     *("train", "validation", "test", "output_dir", "model_dir", "checkpoint_dir"),
-    *("script", "source_dir", "init_from"),
+    *("script", "source_dir", "init_from", "resume_from"),
 )
 
 

@@ -1,7 +1,7 @@
 """The one description of a job that everything after the platform works from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,24 +47,24 @@ class Folders:
     model: Path
     checkpoints: str
     """A folder or an s3:// prefix. Each job keeps to a subfolder named for its fingerprint."""
-    failure: Path
     runs: Path | None = None
     """The folder that holds `output` beside other local runs, if the user named no output folder."""
 
 
 @dataclass(frozen=True)
 class Job:
-    platform: str
     name: str
     values: Mapping[str, Any]
     """The settings as they were given, for a user's task or script to decode."""
     settings: Settings
+    """A built-in task's. Of a user's task, only `task` and those that do not affect the result are known yet."""
     channels: Mapping[str, Channel]
     cluster: Cluster
     folders: Folders
     identity: Identity
     scratch: Path
     """A private folder on this host, deleted when the job ends."""
-    optional_values: Mapping[str, Any] = field(default_factory=dict)
-    """Values that the platform mixes with keys of its own. Only those that name a setting count."""
-    tags: Mapping[str, str] = field(default_factory=dict)
+    optional: frozenset[str]
+    """Values that the platform mixed with keys of its own. They count only if they name a setting."""
+    attended: bool
+    """Whether a terminal means that a person is watching. SageMaker's local mode logs through one."""

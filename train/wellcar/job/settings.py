@@ -60,6 +60,10 @@ class RunSettings(Model):
     train: str | None = Field(None, description="Training data: a file, a folder or an `s3://` prefix.")
     validation: str | None = Field(None, description="Data that is scored after each epoch.")
     test: str | None = Field(None, description="Data that is scored once, with the saved model.")
+    init_from: str | None = Field(None, description="A model folder or archive whose weights the run starts from.")
+    resume_from: str | None = Field(
+        None, description="An earlier run's outputs: go on from this job's checkpoints there, or else from its model."
+    )
     epochs: int = Field(10, ge=1, description="Passes over the training data.")
     max_steps: int | None = Field(None, ge=1, description="End after this many steps. Alone, it overrides `epochs`.")
     output_dir: str | None = Field(None, description="Metrics, report and journal. Default: the platform's folder.")

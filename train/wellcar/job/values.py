@@ -3,10 +3,11 @@
 import ast
 import difflib
 import json
+import os
 import types
 import typing
 import warnings
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -54,8 +55,13 @@ def literal(raw: Any) -> Any:
     return raw
 
 
-def validate(model: type[M], values: Mapping[str, Any], *, ignore_unknown: bool = False) -> M:
-    """Build `model` from raw values, or raise one UserError that lists what is wrong."""
+def validate(
+    model: type[M], values: Mapping[str, Any], *, ignore_unknown: bool = False, optional: Collection[str] = ()
+) -> M:
+    """Build `model` from raw values, or raise one UserError that lists what is wrong.
+
+    The names in `optional` need not be settings.
+    """
     fields = {canonical(name): name for name in model.model_fields}
     decoded: dict[str, Any] = {}
     problems: list[str] = []
@@ -64,7 +70,7 @@ def validate(model: type[M], values: Mapping[str, Any], *, ignore_unknown: bool 
         if key not in fields and key.startswith("no_") and key[3:] in fields and raw is True:
             key, raw = key[3:], "false"
         if key not in fields:
-            if not ignore_unknown:
+            if not ignore_unknown and key not in optional:
                 problems.append(unknown_setting(spelled, fields.values()))
             continue
         name = fields[key]
@@ -114,6 +120,8 @@ def _kinds(annotation: Any) -> set[type]:
 
 def _decode(raw: Any, kinds: set[type], annotation: Any) -> Any:
     text_only = kinds <= {str, types.NoneType}
+    if isinstance(raw, os.PathLike):
+        return os.fspath(raw)
     if not isinstance(raw, str):
         return str(raw) if text_only and type(raw) in (int, float) else raw
     if raw in _NULLS and (types.NoneType in kinds or str not in kinds):

@@ -1,0 +1,175 @@
+"""What the loop consumes, and its usual source: a dataset, in an order that follows from seed and epoch alone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from wellcar.engine import randomness
+from wellcar.engine.arrays import Arrays
+from wellcar.engine.nests import to_device
+from wellcar.engine.shared_memory import fitting_workers
+from wellcar.engine.world import World
+from wellcar.job.errors import UserError
+from wellcar.job.machine import cpu_count
+from wellcar.job.settings import Settings
+
+
+class Piece(NamedTuple):
+    """One forward pass. A rank with no samples still has to join the collectives: it gets a filler of size 0."""
+
+    batch: Any
+    size: int
+
+
+class Share(NamedTuple):
+    """This rank's part of one global batch of `samples` samples."""
+
+    pieces: list[Piece]
+    samples: int
+
+
+class Batches(Protocol):
+    steps: int | None
+    """Batches in an epoch, if that is known."""
+    batch_size: int | None
+    epoch: int
+    position: int
+    """Batches of this epoch that are done. The loop advances it, since loading runs ahead."""
+
+    def __iter__(self) -> Iterator[Share]:
+        """The rest of this epoch."""
+
+    def next_epoch(self) -> None: ...
+
+    def shrink(self) -> int | None:
+        """Halve the pieces and return their new size, or None if they cannot be made smaller."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class DatasetBatches:
+    steps: int | None
+    batch_size: int | None
+
+    def __init__(
+        self, name: str, dataset: Any, collate: Callable[[list[Any]], Any], settings: Settings, world: World
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, way) for way in ("__len__", "__getitem__")):
+            raise UserError(
+                f"The {name} set is a {type(dataset).__name__}. It needs __len__ and __getitem__, so that it can be "
+                "shuffled, dealt to ranks and resumed. For large data, memory-map it and return wellcar.Arrays."
+            )
+        self.samples = len(dataset)
+        if not self.samples:
+            raise UserError(f"The {name} set has no samples. Check the channel's files and how the task reads them.")
+        resident = dataset.resident(world.device, world.local_size) if isinstance(dataset, Arrays) else None
+        self.epoch = self.position = 0
+        self.batch_size = settings.batch_size
+        self.steps = -(-self.samples // settings.batch_size)
+        self._largest = -(-min(settings.batch_size, self.samples) // world.size)
+        self.piece_size = min(settings.micro_batch_size or self._largest, self._largest)
+        self._dataset, self._resident, self._collate = dataset, resident, collate
+        self._shuffled, self._settings, self._world = name == "train", settings, world
+        self._workers: int | None = None
+
+    def __iter__(self) -> Iterator[Share]:
+        if self._resident is not None:
+            take = self._resident.take
+            for parts, samples, _ in self._plan(self._world.device):
+                yield Share([Piece(take(indices), size) for indices, size in parts], samples)
+            return
+        fetch = _Fetch(self._dataset, self._collate)
+        plan = self._plan(randomness.CPU)
+        shares: Any = map(fetch.__getitem__, plan)
+        if workers := self._count_workers(fetch):
+            shares = DataLoader(
+                fetch,  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=plan,
+                collate_fn=_as_it_is,
+                num_workers=workers,
+                pin_memory=self._world.device.type == "cuda",
+                generator=torch.Generator(),  # Or it would draw from the global one.
+            )
+        for share in shares:
+            yield to_device(share, self._world.device)
+
+    def next_epoch(self) -> None:
+        self.epoch, self.position = self.epoch + 1, 0
+
+    def shrink(self) -> int | None:
+        if self.piece_size == 1:
+            return None
+        self.piece_size = -(-self.piece_size // 2)
+        return self.piece_size
+
+    def state_dict(self) -> dict[str, Any]:
+        split = self.piece_size if self.piece_size < self._largest else None
+        return {"epoch": self.epoch, "position": self.position, "micro_batch_size": split}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self.position = state["epoch"], state["position"]
+        if state["micro_batch_size"]:
+            self.piece_size = min(self.piece_size, state["micro_batch_size"])
+
+    def _plan(self, device: torch.device) -> Iterator["_Order"]:
+        """Each remaining batch's indices for this rank. Every rank gets the same number of pieces."""
+        seed, size, world = self._settings.seed, self._settings.batch_size, self._world
+        if self._shuffled:
+            generator = torch.Generator().manual_seed(randomness.derive(seed, "order", self.epoch))
+            order = torch.randperm(self.samples, generator=generator).to(device)
+        else:
+            order = torch.arange(self.samples, device=device)
+        epoch_seed = randomness.derive(seed, "batch", self.epoch, world.rank)
+        for start in range(self.position * size, self.samples, size):
+            indices = order[start : start + size]
+            samples = min(size, self.samples - start)
+            parts = [(indices, samples)]
+            if world.size > 1 or samples > self.piece_size:
+                pieces = -(-samples // (world.size * self.piece_size))
+                mine = indices.tensor_split(world.size)[world.rank].tensor_split(pieces)
+                # Two samples, since batch norm refuses one.
+                parts = [(part, len(part)) if len(part) else (indices[: min(2, self.piece_size)], 0) for part in mine]
+            yield parts, samples, (epoch_seed + start) % 2**32
+
+    def _count_workers(self, fetch: "_Fetch") -> int:
+        if self._workers is None:
+            wanted = self._settings.workers
+            if wanted is None:
+                spare = cpu_count() // self._world.local_size - 1
+                wanted = max(0, min(8, spare)) if self._world.device.type == "cuda" else 0
+            first = ([(torch.arange(self._largest), self._largest)], self._largest, 0)
+            self._workers = wanted and fitting_workers(wanted, fetch[first], self._world.local_size)
+        return self._workers
+
+
+_Order = tuple[list[tuple[torch.Tensor, int]], int, int]
+
+
+@dataclass(frozen=True)
+class _Fetch:
+    """Loads one share. Its randomness depends on the batch alone, not on which process loads it or when."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+
+    def __getitem__(self, order: _Order) -> Share:
+        parts, samples, seed = order
+        with randomness.aside(seed):
+            return Share([Piece(self._load(indices), size) for indices, size in parts], samples)
+
+    def _load(self, indices: torch.Tensor) -> Any:
+        if isinstance(self.dataset, Arrays):
+            return self.dataset.take(indices)
+        if many := getattr(self.dataset, "__getitems__", None):
+            return self.collate(many(indices.tolist()))
+        return self.collate([self.dataset[index] for index in indices.tolist()])
+
+
+def _as_it_is(share: Any) -> Any:
+    return share

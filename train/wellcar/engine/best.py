@@ -1,0 +1,66 @@
+"""Which epoch was the best, and whether to stop waiting for a better one."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from wellcar.job.errors import UserError
+from wellcar.job.settings import Settings
+
+_LOWER = {"loss", "error", "err", "rmse", "mse", "mae", "mape", "perplexity", "ppl", "nll", "wer", "cer", "logloss"}
+_HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "r2", "score", "iou", "dice", "map", "bleu"}
+
+
+def monitor_mode(monitor: str, wanted: str = "auto") -> str:
+    words = set(re.split(r"[^a-z0-9]+", monitor.lower()))
+    if wanted != "auto":
+        return wanted
+    if words & (_LOWER | _HIGHER):
+        return "min" if words & _LOWER else "max"
+    raise UserError(f"Is a lower or a higher {monitor} better? Set monitor_mode to min or max.")
+
+
+def check_monitor(monitor: str, names: Collection[str]) -> None:
+    if monitor not in names:
+        nearest = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(monitor, names, n=1))
+        raise UserError(f"monitor is {monitor!r}, but an epoch's metrics are {', '.join(names)}.{nearest}")
+
+
+@dataclass
+class Best:
+    monitor: str | None
+    """With none, the last epoch is the one that is kept."""
+    mode: str
+    patience: int
+    epoch: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    stale: int = 0
+    weights: dict[str, Any] | None = None
+    """On rank 0 alone. They are replaced, never changed, so a checkpoint can be written from them."""
+
+    @classmethod
+    def of(cls, settings: Settings, default: str | None) -> "Best":
+        monitor = settings.monitor or default
+        return cls(monitor, monitor_mode(monitor or "loss", settings.monitor_mode), settings.patience)
+
+    @property
+    def exhausted(self) -> bool:
+        return 0 < self.patience <= self.stale
+
+    def consider(self, epoch: int, metrics: Mapping[str, float]) -> bool:
+        """Note an epoch's finite metrics. True if its weights are to be kept aside."""
+        if self.monitor in self.metrics:
+            old, new = self.metrics[self.monitor], metrics.get(self.monitor)
+            if new is None or (new >= old if self.mode == "min" else new <= old):
+                self.stale += 1
+                return False
+        self.epoch, self.metrics, self.stale = epoch, dict(metrics), 0
+        return self.monitor is not None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "metrics": self.metrics, "stale": self.stale}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.epoch, self.metrics, self.stale = state["epoch"], state["metrics"], state["stale"]

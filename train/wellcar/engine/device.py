@@ -1,0 +1,61 @@
+"""Choose the device and the precision. A GPU that is present but unusable is an error, never a CPU run."""
+
+import contextlib
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from wellcar.job.errors import JobError, UserError
+from wellcar.job.gpus import count_gpus
+
+
+def choose_device(wanted: str | torch.device) -> torch.device:
+    if wanted == "auto":
+        wanted = "cuda" if torch.cuda.is_available() or count_gpus(os.environ) else "cpu"
+    device = torch.device(wanted)
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available() and not count_gpus(os.environ):
+        raise UserError("device is cuda, but there is no GPU here. Give Docker --gpus all, or set device to cpu.")
+    try:
+        if device.index is None:
+            # Some launchers show each rank only its own GPU.
+            alone = torch.cuda.device_count() <= 1
+            device = torch.device("cuda", 0 if alone else int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+        # Only a kernel shows that this build of torch has code for this GPU.
+        torch.ones(1, device=device).add_(1).item()
+    except (RuntimeError, AssertionError, AttributeError) as error:
+        raise JobError(
+            f"There is a GPU, but torch {torch.__version__} cannot use it: {str(error).strip().splitlines()[0]} "
+            "Use a driver and a build of torch that suit it, or set device to cpu."
+        ) from None
+    return device
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    threads = torch.get_num_threads()
+    return f"{device} ({threads} thread{'s' * (threads > 1)})" if device.type == "cpu" else str(device)
+
+
+def choose_precision(wanted: str, device: torch.device) -> str:
+    native_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    if wanted == "bf16" and device.type == "cuda" and not native_bf16:
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Set precision to fp16 or fp32.")
+    return wanted if wanted != "auto" else "bf16" if native_bf16 else "fp32"
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    )

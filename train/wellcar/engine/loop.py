@@ -1,0 +1,153 @@
+"""The one training loop. The command and the library Trainer both drive it."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from wellcar.engine.batches import Batches, Share
+from wellcar.engine.best import check_monitor
+from wellcar.engine.device import is_out_of_memory
+from wellcar.engine.length import Length
+from wellcar.engine.meter import Diverged
+from wellcar.engine.optimizers import Schedule
+from wellcar.engine.reporter import Reporter
+from wellcar.engine.saver import Saver
+from wellcar.engine.scoring import Scores, finite, score
+from wellcar.engine.state import TrainingState
+from wellcar.engine.stop import Stopped, StopRequest
+from wellcar.job import console
+from wellcar.job.errors import UserError
+from wellcar.job.heartbeat import Heartbeat, Phase
+
+
+@dataclass
+class Loop:
+    state: TrainingState
+    length: Length
+    schedule: Schedule
+    validation: Batches | None
+    saver: Saver | None
+    reporter: Reporter
+    heartbeat: Heartbeat
+    stop: StopRequest
+    _warm: bool = False
+
+    def run(self) -> None:
+        """Train to the end. If asked to stop, save and raise Stopped."""
+        try:
+            while not self.finished():
+                self._train_epoch()
+                self._end_epoch()
+        except Stopped:
+            self._save(wait=True)
+            raise
+        finally:
+            self.reporter.progress.hide()
+        if self._warm:
+            self._save(wait=True)
+
+    def finished(self) -> bool:
+        state = self.state
+        over = state.told_to_stop or state.best.exhausted or self.length.reached(state.epoch, state.step)
+        return over and state.scored_at == state.step and (state.batches.position == 0 or self._out_of_steps())
+
+    def _out_of_steps(self) -> bool:
+        return self.state.step == self.length.max_steps
+
+    def _train_epoch(self) -> None:
+        state, beat, clock = self.state, self.heartbeat.beat, time.monotonic
+        shares = iter(state.batches)
+        while not self._out_of_steps():
+            began = clock()
+            beat(Phase.LOADING_A_BATCH)
+            share = next(shares, None)
+            # The first step may compile for many minutes.
+            beat(Phase.TRAINING if self._warm else Phase.FIRST_STEP)
+            if share is None:
+                break
+            loaded = clock()
+            if not self._step(share):
+                shares = iter(state.batches)
+                continue
+            if state.meter.due(loaded):
+                self._flush()
+            now = clock()
+            state.meter.seconds["data"] += loaded - began
+            state.meter.seconds["compute"] += now - loaded
+            stopping, due = state.world.any(self.stop.signal > 0, bool(self.saver and self.saver.due(state.step, now)))
+            if stopping:
+                raise Stopped
+            if due:
+                self._save(wait=False)
+
+    def _step(self, share: Share) -> bool:
+        """False if the batch did not fit in memory, and is to be taken again in smaller pieces."""
+        state = self.state
+        self.schedule.apply(state.step)
+        try:
+            loss, count = state.stepper.backward(share)
+        except RuntimeError as error:
+            if not (is_out_of_memory(error) and state.world.size == 1 and (size := state.batches.shrink())):
+                raise
+            console.say(f"Out of memory at step {state.step + 1}. From here each batch is taken in pieces of {size}.")
+            return False
+        state.stepper.update()
+        state.batches.position += 1
+        state.step = self.heartbeat.step = state.step + 1
+        state.meter.add(state.step, loss, count, share.samples)
+        self._warm = True
+        for callback in state.callbacks:
+            callback.on_step(state)
+        return True
+
+    def _end_epoch(self) -> None:
+        state, epoch = self.state, self.state.epoch + 1
+        if not state.batches.position:
+            raise UserError(f"The loader gave no batch in epoch {epoch}. It is empty, or can be read only once.")
+        self._flush()
+        began = time.monotonic()
+        scores = self.score(self.validation, "val").values if self.validation else {}
+        if not math.isfinite(scores.get("val_loss", 0)):
+            raise Diverged(f"The validation loss is {scores['val_loss']} at step {state.step}.")
+        self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
+        state.meter.seconds["evaluation"] += time.monotonic() - began
+        metrics = state.world.broadcast({**state.meter.epoch_metrics(), **scores})
+        if state.best.monitor:
+            check_monitor(state.best.monitor, metrics)
+        if state.best.consider(epoch, finite(metrics)):
+            state.best.weights = state.weights()
+        self.reporter.epoch(epoch, state.step, metrics, state.meter.seconds)
+        state.scored_at, self._warm = state.step, True
+        # An epoch that max_steps cut short stays open, so that a higher limit goes on from the same batch.
+        if not self._out_of_steps() or state.batches.position == state.batches.steps:
+            state.batches.next_epoch()
+            state.meter.reset()
+        for callback in state.callbacks:
+            callback.on_epoch(state, finite(metrics))
+        (state.told_to_stop,) = state.world.any(state.told_to_stop)
+
+    def score(self, batches: Batches, prefix: str) -> Scores:
+        """Raises Stopped if asked to stop. Scoring changes nothing, so a resumed job does it again."""
+
+        def tick(last: bool) -> None:
+            self.heartbeat.beat(Phase.ENDING_AN_EPOCH if last else Phase.SCORING)
+            if self.state.world.any(self.stop.signal > 0)[0]:
+                raise Stopped
+
+        # The first batch may compile again, now for evaluation mode.
+        self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
+        return score(self.state.parallel, batches, prefix, tick)
+
+    def _flush(self) -> None:
+        state = self.state
+        self.reporter.steps(state.meter.flush(), state.epoch + 1, state.step, state.meter.loss)
+
+    def _save(self, wait: bool) -> None:
+        state, began = self.state, time.monotonic()
+        self.heartbeat.beat(Phase.SAVING)
+        self.reporter.points(state.meter.flush())
+        if self.saver:
+            self.saver.save(state.step, state.state_dict(), state.best.weights, state.parameter_names())
+            if wait:
+                self.saver.wait()
+            state.meter.seconds["checkpoint"] += time.monotonic() - began

@@ -1,0 +1,104 @@
+"""Steps' losses wait on the device, and cross to the host together now and then."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from wellcar.engine.step import Count
+from wellcar.job.errors import JobError
+from wellcar.journal.events import Event
+from wellcar.journal.writer import event
+
+_FLUSH_SECONDS = 0.5
+_HYPERPARAMETERS = ("lr", "weight_decay", "momentum", "dampening", "eps", "alpha", "rho", "lr_decay")
+
+
+class Diverged(JobError):
+    """The loss or the weights are no longer finite."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Lower lr, set clip_norm, or look for missing or huge values in the data."
+
+
+class Meter:
+    def __init__(self, optimizer: torch.optim.Optimizer, log_every: int) -> None:
+        self._optimizer, self._log_every = optimizer, log_every
+        self._pending: list[tuple[int, torch.Tensor, Count, Event | None]] = []
+        self._points: list[Event] = []
+        self._logged: dict[str, float] = {}
+        self._flushed = time.monotonic()
+        self.reset()
+
+    def reset(self) -> None:
+        self.sums = dict.fromkeys(("weighted", "count", "total", "samples"), 0.0)
+        self.seconds = dict.fromkeys(("data", "compute", "evaluation", "checkpoint"), 0.0)
+
+    def add(self, step: int, loss: torch.Tensor, count: Count, samples: int) -> None:
+        point = None
+        if step % self._log_every == 0 or step == 1:
+            point = event("metrics", step=step, scope="step", values={"step": step, **self._hyperparameters()})
+        self._pending.append((step, loss, count, point))
+        self.sums["samples"] += samples
+
+    def due(self, now: float) -> bool:
+        return now - self._flushed > _FLUSH_SECONDS
+
+    def flush(self) -> list[Event]:
+        """The points that have not been handed out yet."""
+        self.settle()
+        points, self._points, self._flushed = self._points, [], time.monotonic()
+        return points
+
+    def settle(self) -> None:
+        """Add the waiting steps to the epoch's sums: one by one, so that the sums do not depend on when."""
+        pending, self._pending = self._pending, []
+        tensors = [item for _, loss, count, _ in pending for item in (loss, count) if isinstance(item, torch.Tensor)]
+        if not tensors:
+            return
+        values = iter(torch.stack([tensor.to(tensors[0].device, torch.float32) for tensor in tensors]).tolist())
+        for step, _, given, point in pending:
+            loss = next(values)
+            count = next(values) if isinstance(given, torch.Tensor) else float(given)
+            if not count:
+                continue
+            if not math.isfinite(loss):
+                raise Diverged(f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}.")
+            self.sums["weighted"] += loss * count
+            self.sums["count"] += count
+            self.sums["total"] += loss
+            if point:
+                point["values"]["batch_loss"] = loss
+                self._points.append(point)
+
+    @property
+    def loss(self) -> float:
+        return self.sums["weighted"] / self.sums["count"] if self.sums["count"] else math.nan
+
+    def epoch_metrics(self) -> dict[str, float]:
+        return {
+            "loss": self.loss,
+            "total_loss": self.sums["total"],
+            "secs_time_per_epoch": sum(self.seconds.values()),
+            "samples_per_sec": self.sums["samples"] / max(self.seconds["data"] + self.seconds["compute"], 1e-9),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": self.sums, "seconds": self.seconds}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.sums, self.seconds = dict(state["sums"]), dict(state["seconds"])
+
+    def _hyperparameters(self) -> dict[str, float]:
+        """Each group's learning rate, and its other numbers when they have changed."""
+        found = {}
+        for index, group in enumerate(self._optimizer.param_groups):
+            numbers = {name: group[name] for name in _HYPERPARAMETERS if name in group}
+            numbers.update(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
+            for key, value in numbers.items():
+                name = f"{key}_group{index}" if index else key
+                if isinstance(value, int | float) and (key == "lr" or self._logged.get(name) != value):
+                    found[name] = self._logged[name] = value
+        return found

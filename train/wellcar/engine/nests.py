@@ -1,0 +1,52 @@
+"""Batches and states are nests of mappings, lists, tuples and dataclasses, with tensors at the leaves."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+
+def map_tensors(nest: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(nest, torch.Tensor):
+        return change(nest)
+    if isinstance(nest, Mapping):
+        items = {key: map_tensors(item, change) for key, item in nest.items()}
+        if type(nest) is dict or not isinstance(nest, MutableMapping):
+            return items
+        same_kind = copy.copy(nest)
+        for key, item in items.items():
+            same_kind[key] = item
+        return same_kind
+    if isinstance(nest, list | tuple):
+        parts = [map_tensors(item, change) for item in nest]
+        return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        fields = (field.name for field in dataclasses.fields(nest) if field.init)
+        return dataclasses.replace(nest, **{name: map_tensors(getattr(nest, name), change) for name in fields})
+    return nest
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(nest, found.append)
+    return found
+
+
+def to_device(nest: Any, device: torch.device) -> Any:
+    return nest if device.type == "cpu" else map_tensors(nest, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def concatenate(nests: Sequence[Any]) -> Any:
+    """Join nests of one shape along the first axis of their leaves. Lists of anything but tensors are leaves."""
+    first = nests[0]
+    if isinstance(first, torch.Tensor):
+        return torch.cat([torch.atleast_1d(tensor) for tensor in nests])
+    if isinstance(first, Mapping):
+        return {key: concatenate([nest[key] for nest in nests]) for key in first}
+    if isinstance(first, list | tuple):
+        if tensors_in(first):
+            return tuple(concatenate(parts) for parts in zip(*nests, strict=True))
+        return [item for nest in nests for item in nest]
+    return None if first is None else list(nests)

@@ -1,0 +1,59 @@
+"""Decide when a checkpoint is due, and write it off the training thread."""
+
+import time
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from wellcar.engine.checkpoints import Checkpoints
+from wellcar.engine.snapshot import Snapshot, check_finite
+from wellcar.engine.world import World
+from wellcar.job.settings import Settings, seconds
+from wellcar.journal.writer import Journal
+from wellcar.storage.segments import save_segments
+from wellcar.storage.store import FolderStore
+
+
+class Saver:
+    """Every rank has one, and calls it alike. Rank 0's writes."""
+
+    def __init__(self, checkpoints: Checkpoints, settings: Settings, world: World, journal: Journal | None) -> None:
+        every = settings.checkpoint_every
+        self._steps, self._seconds = (int(every), 0.0) if every.isdecimal() else (0, seconds(every))
+        self._checkpoints, self._leads, self._journal = checkpoints, world.leads, journal
+        self._snapshot = Snapshot(world.leads, pinned=world.device.type == "cuda")
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._last = time.monotonic()
+
+    def due(self, step: int, now: float) -> bool:
+        """Also raises the error of a write that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+        if self._steps:
+            return step % self._steps == 0
+        return self._leads and not self._writing and now - self._last >= self._seconds
+
+    def save(self, step: int, state: Mapping[str, Any], best: Any, parameters: Collection[str]) -> None:
+        """Training stands still only for the copy. The `best` weights never change, so they need none."""
+        self.wait()
+        copy = {**self._snapshot.take(state), "best_weights": best}
+        self._last = time.monotonic()
+        if self._leads:
+            self._writing = self._thread.submit(self._write, step, copy, parameters)
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, step: int, state: dict[str, Any], parameters: Collection[str]) -> None:
+        check_finite(state["model"], parameters, step)
+        store = self._checkpoints.store
+        if self._journal and self._journal.path.exists():
+            # First, so that no checkpoint is ever ahead of the history that is kept with it.
+            save_segments(self._journal.path, store)
+        name = self._checkpoints.write(step, state)
+        if self._journal and isinstance(store, FolderStore):
+            self._journal.artifact(Path(store.location, name), "checkpoint")

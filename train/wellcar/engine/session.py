@@ -1,0 +1,174 @@
+"""One process's part in a run: assemble the loop, resume it, run it, and hand over the model to be saved."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from wellcar.engine.batches import Batches
+from wellcar.engine.best import Best
+from wellcar.engine.callbacks import Callback
+from wellcar.engine.checkpoints import Checkpoints
+from wellcar.engine.device import describe_device
+from wellcar.engine.length import Length
+from wellcar.engine.loop import Loop
+from wellcar.engine.meter import Meter
+from wellcar.engine.optimizers import Schedule
+from wellcar.engine.parallel import Parallel
+from wellcar.engine.progress import Progress
+from wellcar.engine.reporter import Reporter, describe_scores
+from wellcar.engine.saver import Saver
+from wellcar.engine.scoring import finite, has_chart
+from wellcar.engine.snapshot import check_finite
+from wellcar.engine.state import TrainingState
+from wellcar.engine.step import Stepper
+from wellcar.engine.stop import Stopped, StopRequest
+from wellcar.engine.summary import count_parameters
+from wellcar.job import console
+from wellcar.job.errors import UserError
+from wellcar.job.heartbeat import Heartbeat, Phase
+from wellcar.job.secrets import redact
+from wellcar.journal.writer import Journal
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a run reports to and saves in. The journal is None on all ranks but 0."""
+
+    journal: Journal | None = None
+    checkpoints: Checkpoints | None = None
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    supervised: bool = False
+    attended: bool = True
+
+
+@dataclass(frozen=True)
+class Result:
+    weights: Mapping[str, torch.Tensor]
+    metrics: dict[str, float]
+    """Those of the weights."""
+    complete: bool
+
+
+class Session:
+    def __init__(
+        self,
+        parallel: Parallel,
+        optimizer: torch.optim.Optimizer,
+        sets: Mapping[str, Batches],
+        callbacks: Sequence[Callback],
+        around: Surroundings,
+        keep_best: bool,
+    ) -> None:
+        """`sets` has `train`, and may have `validation` and `test`. Without `keep_best`, the last weights stay."""
+        settings, world, train = parallel.task.settings, parallel.world, sets["train"]
+        validation, self._test = sets.get("validation"), sets.get("test")
+        if (settings.monitor or "").startswith("val_") and validation is None:
+            raise UserError(
+                f"monitor is {settings.monitor}, but there is no validation data. Give some, or monitor loss."
+            )
+        default = (
+            "val_loss" if validation and (keep_best or settings.patience) else "loss" if settings.patience else None
+        )
+        if settings.compile:
+            parallel.model.compile(mode=settings.compile_mode)
+        self.state = TrainingState(
+            Stepper(parallel, optimizer, settings),
+            train,
+            Meter(optimizer, settings.log_every),
+            Best.of(settings, default),
+            callbacks,
+        )
+        steps_alone = settings.max_steps and "epochs" not in settings.model_fields_set
+        length = Length(None if steps_alone else settings.epochs, settings.max_steps, train.steps)
+        progress = Progress(length.total_steps, length.total_epochs, around.attended and sys.stderr.isatty())
+        self.loop = Loop(
+            self.state,
+            length,
+            Schedule(optimizer, settings, length.total_steps),
+            validation,
+            around.checkpoints and Saver(around.checkpoints, settings, world, around.journal),
+            Reporter(around.journal, progress, world.leads),
+            around.heartbeat,
+            StopRequest(around.heartbeat, around.supervised, alone=world.size == 1),
+        )
+
+    def run(self, export: Callable[[Result], None]) -> Result:
+        """Rank 0 calls `export`, also after a stop, while the others wait. Then `stop_signal` says what stopped it."""
+        state, loop = self.state, self.loop
+        with loop.stop.listening():
+            loop.heartbeat.beat(Phase.JOINING_OTHER_RANKS)
+            state.world.barrier()
+            loop.heartbeat.step = state.step
+            loop.heartbeat.beat(Phase.FIRST_STEP)
+            for callback in state.callbacks:
+                callback.on_start(state)
+            self._announce()
+            try:
+                loop.run()
+                result = self._finish()
+            except Stopped:
+                result = Result(self._load_best(), state.best.metrics, complete=False)
+            loop.heartbeat.beat(Phase.SAVING)
+            if state.world.leads:
+                check_finite(result.weights, state.parameter_names(), state.step)
+                export(result)
+            state.world.barrier()
+        return result
+
+    @property
+    def stop_signal(self) -> int:
+        return self.loop.stop.signal
+
+    def _announce(self) -> None:
+        state, loop, batches = self.state, self.loop, self.state.batches
+        loop.length.check_not_passed(state.epoch, batches.position, state.step)
+        device, model = describe_device(state.world.device), type(state.model).__name__
+        parameters, precision = count_parameters(state.model), state.stepper.precision
+        console.say(
+            f"Training {model} ({parameters:,} parameters, {precision}) on {device}"
+            + (f", in {state.world.size} processes." if state.world.size > 1 else ".")
+        )
+        count = "An unknown number of batches" if batches.steps is None else f"{batches.steps:,} batches"
+        console.say(f"{count}{f' of size {batches.batch_size}' if batches.batch_size else ''} in an epoch.")
+        if state.step:
+            ending = "training had finished, so only the outputs are written" if loop.finished() else "going on"
+            console.say(f"Resumed from the checkpoint at step {state.step}, after {state.epoch} epochs: {ending}.")
+        derived = {"epochs": loop.length.total_epochs, "model_class": model, "parameters": parameters}
+        params = {**state.parallel.task.settings.model_dump(mode="json"), **derived, "monitor": state.best.monitor}
+        loop.reporter.note("params", values=redact({name: item for name, item in params.items() if item is not None}))
+        tags = {"device": device, "world_size": state.world.size, "precision": precision, "torch": torch.__version__}
+        loop.reporter.note("tags", values={name: str(value) for name, value in tags.items()})
+        loop.reporter.note("begin", step=state.step, monitor=state.best.monitor, mode=state.best.mode)
+
+    def _finish(self) -> Result:
+        state, loop, best = self.state, self.loop, self.state.best
+        if best.exhausted:
+            console.say(f"Stopped early: no better {best.monitor} in {best.patience} epochs.")
+        weights, scores, metrics = self._load_best(), None, dict(best.metrics)
+        if self._test:
+            scores = loop.score(self._test, "test")
+            metrics.update(finite(scores.values))
+        loop.reporter.final(state.step, best.metrics, scores.values if scores else {})
+        if not scores and loop.validation and has_chart(state.parallel.task):
+            scores = loop.score(loop.validation, "val")
+        if scores and scores.chart:
+            loop.reporter.note("chart", name="test" if self._test else "validation", chart=scores.chart)
+        if summary := describe_scores(metrics):
+            console.say(
+                f"{f'Best epoch, by {best.monitor}' if best.monitor else 'Last epoch'}: {best.epoch}. {summary}"
+            )
+        for callback in state.callbacks:
+            callback.on_end(state, metrics)
+        return Result(weights, metrics, complete=True)
+
+    def _load_best(self) -> dict[str, Any]:
+        """Put the weights that are to be saved into the model, and return them."""
+        best = self.state.best
+        self.loop.heartbeat.beat(Phase.SAVING)
+        if not (best.monitor and best.epoch):
+            return self.state.weights()
+        self.state.parallel.load_weights(best.weights)
+        return best.weights or {}

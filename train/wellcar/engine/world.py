@@ -1,0 +1,84 @@
+"""This process's place among the ranks, and the few ways in which ranks talk."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# The supervisor tells a frozen peer from a slow one, which a time-out here could not.
+_NEVER = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    control: Any = None
+    """A gloo group. What the hosts decide travels on the CPU, so that reading it never waits for the GPU."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def any(self, *flags: bool) -> tuple[bool, ...]:
+        """For each flag, whether any rank has it set."""
+        if self.size == 1:
+            return flags
+        votes = torch.tensor(flags, dtype=torch.int32)
+        dist.all_reduce(votes, group=self.control)
+        return tuple(map(bool, votes.tolist()))
+
+    def barrier(self) -> None:
+        self.any(False)
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value."""
+        if self.size == 1:
+            return value
+        box = [value]
+        dist.broadcast_object_list(box, 0, group=self.control)
+        return box[0]
+
+    def broadcast_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Rank 0's tensor, on the CPU. On other ranks `tensor` gives only the shape and type."""
+        shared = tensor.cpu().contiguous() if self.leads else torch.empty(tensor.shape, dtype=tensor.dtype)
+        dist.broadcast(shared.view(-1).view(torch.uint8), 0, group=self.control)
+        return shared
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on rank 0. The others get an empty list."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.leads else []
+        dist.gather_object(value, values or None, 0, group=self.control)
+        return values
+
+    @contextlib.contextmanager
+    def first_on_each_host(self) -> Iterator[None]:
+        """Let local rank 0 run the block before the others, which then find its caches and downloads."""
+        if self.local_rank != 0:
+            self.barrier()
+        yield
+        if self.local_rank == 0:
+            self.barrier()
+
+
+def join_world(device: torch.device, rendezvous: str = "env://") -> World:
+    """Join the ranks that torchrun's variables describe, if there are several."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if not dist.is_initialized():
+        if size == 1:
+            return World(device)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, rendezvous, _NEVER, world_size=size, rank=rank)
+    local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    control = dist.new_group(backend="gloo", timeout=_NEVER)
+    return World(device, dist.get_rank(), dist.get_world_size(), local_rank, local_size, control)
