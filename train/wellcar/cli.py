@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -23,6 +24,7 @@ COMMANDS = {
     "tune": ("tuning.command", "search for the best settings"),
     "submit": ("submit.command", "start a job on Docker, SageMaker or AzureML"),
 }
+_LOAD_TORCH = ("predict", "evaluate", "serve")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,12 +35,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[:1] == ["--version"]:
         print(f"wellcar {__version__}")
         return 0
+    # As process 1 of a container, a signal that has no handler is not delivered at all.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     switch_off_telemetry()
     secrets.remember_environment(os.environ)
     command = words.pop(0) if words and words[0].isalpha() else "train"
     try:
         if command not in COMMANDS:
             raise UserError(f"Unknown command {command!r}. The commands are {', '.join(COMMANDS)}.")
+        if command in _LOAD_TORCH:
+            importlib.import_module("wellcar.runtime.driver").restart_with_usable_driver()
         return int(importlib.import_module(f"wellcar.{COMMANDS[command][0]}").main(words))
     except JobError as error:
         console.write(f"Error: {error}")

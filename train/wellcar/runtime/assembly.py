@@ -1,0 +1,111 @@
+"""In a worker, turn a Job into a Session: the task, its data, its model and its optimizer."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from wellcar.engine import randomness
+from wellcar.engine.batches import DatasetBatches
+from wellcar.engine.optimizers import build_optimizer
+from wellcar.engine.parallel import Parallel
+from wellcar.engine.probe import settle_micro_batch
+from wellcar.engine.session import Session, Surroundings
+from wellcar.engine.task import Task, build_task
+from wellcar.engine.watch import watch_callbacks
+from wellcar.engine.world import World
+from wellcar.job.errors import UserError
+from wellcar.job.heartbeat import Phase
+from wellcar.job.job import Job
+from wellcar.job.settings import Settings
+from wellcar.job.values import merge, validate
+from wellcar.model.description import open_model
+from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
+from wellcar.tasks.catalogue import task_class
+
+
+def load_task(job: Job) -> Task:
+    """With its settings checked, and nothing prepared yet."""
+    kind = task_class(str(job.settings.task))
+    if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Settings)):
+        raise UserError(f"{kind.__name__}.Settings must be a subclass of wellcar.Settings.")
+    warm = job.channels.get("init_from")
+    inherited = inherited_values(warm, job.scratch) if warm else {}
+    settings = validate(kind.Settings, merge(inherited, job.values), optional={*job.optional, *inherited})
+    task = build_task(kind, settings, job.channels, job.scratch)
+    if warm and (saved := open_model(warm.path, job.scratch)).task:
+        task.folder = saved.folder
+    return task
+
+
+def assemble(task: Task, world: World, around: Surroundings, checkpoint: Mapping[str, Any] | None) -> Session:
+    """Only rank 0 has the `checkpoint`. Each stage is seeded, so that none depends on whether another ran."""
+    seed, warm = task.settings.seed, task.channels.get("init_from")
+    around.heartbeat.beat(Phase.PREPARING_DATA)
+    state = checkpoint["task"] if checkpoint else _prepare(task) if world.leads else None
+    task.state, resumed = world.broadcast((state, checkpoint is not None))
+    _apply_defaults(task)
+    settings = task.settings
+    with world.first_on_each_host():
+        randomness.seed_all(seed)
+        datasets = {name: data for name, data in task.datasets().items() if data is not None}
+        if "train" not in datasets:
+            raise UserError("There is no training data. Give --train PATH, or a channel named train.")
+        around.heartbeat.beat(Phase.BUILDING_THE_MODEL)
+        model = new_model(task)
+        if warm and not resumed:
+            warm_weights(model, warm, task.scratch)
+    sets = {name: DatasetBatches(name, data, task.collate, settings, world) for name, data in datasets.items()}
+    if world.size > 1:
+        if not settings.micro_batch_size:
+            settle_micro_batch(task, model, sets["train"], world)
+        for batches in sets.values():
+            batches.piece_size = min(batches.piece_size, sets["train"].piece_size)
+    parallel = Parallel(task, model, world)
+    optimizer = task.optimizer(model) or build_optimizer(model, settings)
+    callbacks = [*task.callbacks(), *(watch_callbacks(settings, around.journal) if around.journal else ())]
+    session = Session(parallel, optimizer, sets, callbacks, around, keep_best=True)
+    randomness.seed_all(randomness.derive(seed, "training", world.rank), world.device)
+    if resumed:
+        session.state.load_state_dict(checkpoint)
+    return session
+
+
+def new_model(task: Task) -> nn.Module:
+    randomness.seed_all(task.settings.seed)
+    model = task.model()
+    if not isinstance(model, nn.Module):
+        raise UserError(f"{type(task).__name__}.model() must return a torch.nn.Module, not {type(model).__name__}.")
+    return model.train()
+
+
+def _prepare(task: Task) -> Any:
+    """The state as JSON gives it back, so that a saved model sees just what training saw."""
+    if "train" not in task.channels:
+        return None
+    randomness.seed_all(task.settings.seed)
+    warm = task.channels.get("init_from")
+    state = warm_state(task, warm) if warm else task.prepare(task.channels["train"])
+    try:
+        return json.loads(json.dumps(state, default=_as_json))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{type(task).__name__}.prepare() must return what JSON can hold: {error}.") from None
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"it cannot hold a {type(value).__name__}")
+
+
+def _apply_defaults(task: Task) -> None:
+    given = task.settings.model_fields_set
+    defaults = {name: value for name, value in task.defaults().items() if name not in given}
+    if task.settings.max_steps:
+        defaults.pop("epochs", None)
+    if defaults:
+        own = {name: getattr(task.settings, name) for name in given}
+        task.settings = type(task.settings).model_validate({**defaults, **own})

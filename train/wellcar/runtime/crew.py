@@ -1,0 +1,122 @@
+"""A worker process as its supervisor sees it: alive or not, making progress or not, and why it ended."""
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from wellcar.job import machine
+from wellcar.job.heartbeat import Heartbeat, Phase
+from wellcar.runtime.children import kill_group, spawn
+from wellcar.runtime.outcome import Outcome, explain_death
+
+# Below these, a process is only polling.
+_BUSY_SHARE = 0.05
+_BUSY_BYTES_PER_SECOND = 10_000
+
+
+class Worker:
+    def __init__(self, environ: Mapping[str, str], scratch: Path) -> None:
+        self.name = f"Rank {environ['RANK']}" if environ["WORLD_SIZE"] != "1" else "The training process"
+        self._folder = Path(tempfile.mkdtemp(prefix="rank-", dir=scratch))
+        self._heartbeat = Heartbeat(self._folder / "heartbeat")
+        self._oom_kills = machine.oom_kills()
+        # The job travels by a pipe, since its settings may hold secrets. The pipe's end also means "die".
+        reading, self._lifeline = os.pipe()
+        # -P keeps the working folder, where the user may have a random.py, off the import path.
+        command = [sys.executable, "-P", "-m", "wellcar.runtime.worker", str(reading), str(self._folder)]
+        self._process = spawn(command, env=environ, pass_fds=[reading])
+        os.close(reading)
+        self._beats, self._usage, self._measured = 0, (0.0, 0), time.monotonic()
+
+    def assign(self, function: str, arguments: Sequence[Any]) -> None:
+        with contextlib.suppress(BrokenPipeError), open(self._lifeline, "wb", closefd=False) as pipe:
+            pickle.dump((function, arguments), pipe)
+
+    @property
+    def phase(self) -> Phase:
+        return self._heartbeat.read()[2]
+
+    def where(self) -> str:
+        _, step, phase = self._heartbeat.read()
+        return f"at step {step} ({phase.name.lower().replace('_', ' ')})"
+
+    def outcome(self) -> Outcome | None:
+        """None while it runs. Its last word counts for more than an exit code from the interpreter's teardown."""
+        if (returncode := self._process.poll()) is None:
+            return None
+        return self.last_word() or explain_death(self.name, returncode, self.where(), self._stack(), self._oom_kills)
+
+    def last_word(self) -> Outcome | None:
+        word = self._heartbeat.last_word()
+        return Outcome(**word) if word else None
+
+    def progressed(self) -> bool:
+        """Since the last call."""
+        beats, _, phase = self._heartbeat.read()
+        moved, self._beats = beats != self._beats, beats
+        seconds = time.monotonic() - self._measured
+        if moved or phase.beats or seconds < 0.25:
+            return moved
+        before, self._usage, self._measured = self._usage, self._measure(), time.monotonic()
+        busy = abs(self._usage[0] - before[0]) > _BUSY_SHARE * seconds
+        return busy or abs(self._usage[1] - before[1]) > _BUSY_BYTES_PER_SECOND * seconds
+
+    def send(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def describe(self) -> str:
+        """Its phase and step, and the stacks that it wrote after `send(SIGUSR1)`."""
+        return f"{self.name} is {self.where()}.\n{self._stack() or 'It did not answer with its stack.'}"
+
+    def kill(self) -> None:
+        kill_group(self._process)
+        os.close(self._lifeline)
+
+    def _stack(self) -> str:
+        with contextlib.suppress(OSError):
+            return (self._folder / "stack").read_text(errors="replace").partition("\nExtension modules:")[0]
+        return ""
+
+    def _measure(self) -> tuple[float, int]:
+        """The processor seconds and the bytes of input and output of the worker and its descendants."""
+        seconds, traffic = 0.0, 0
+        with contextlib.suppress(psutil.Error):
+            worker = psutil.Process(self._process.pid)
+            for process in (worker, *worker.children(recursive=True)):
+                with contextlib.suppress(psutil.Error, AttributeError):
+                    seconds += sum(process.cpu_times()[:4])
+                    counters = process.io_counters()
+                    traffic += counters.read_chars + counters.write_chars
+        return seconds, traffic
+
+
+@contextlib.contextmanager
+def crew(
+    function: str, arguments: Sequence[Any], environments: Sequence[Mapping[str, str]], scratch: Path
+) -> Iterator[list[Worker]]:
+    """Workers that each call `module:function(heartbeat, *arguments)`. None outlives the block."""
+    workers: list[Worker] = []
+    try:
+        workers.extend(Worker(environ, scratch) for environ in environments)
+        for worker in workers:
+            worker.assign(function, arguments)
+        yield workers
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+def stacks(workers: Sequence[Worker]) -> str:
+    for worker in workers:
+        worker.send(signal.SIGUSR1)
+    time.sleep(0.3)
+    return "\n".join(worker.describe() for worker in workers)

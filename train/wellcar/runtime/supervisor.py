@@ -1,0 +1,163 @@
+"""`wellcar train`: the process that a platform starts. It turns every ending into an exit code, a file and a status."""
+
+import contextlib
+import os
+import signal
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from wellcar.job import console
+from wellcar.job.channel import Channel
+from wellcar.job.job import Job, Source
+from wellcar.platforms.request import Request, failure_file, read_request
+from wellcar.runtime import staging
+from wellcar.runtime.crew import crew
+from wellcar.runtime.folders import check_writable, point_latest
+from wellcar.runtime.handover import adopt_checkpoints, find_checkpoints
+from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
+from wellcar.runtime.peers import Peers
+from wellcar.runtime.ranks import check_gpus, count_processes, rank_environments
+from wellcar.runtime.record import FolderInUse, Record, say_what_differs
+from wellcar.runtime.reference import settings_help
+from wellcar.runtime.signals import Interrupted, Signals
+from wellcar.runtime.watch import Watch
+from wellcar.storage.store import FolderStore, open_store
+
+
+class _Over(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+def main(argv: Sequence[str]) -> int:
+    if {"--help", "-h"} & set(argv[: argv.index("--") if "--" in argv else None]):
+        print(settings_help("train"))
+        return 0
+    return Supervisor(argv).run()
+
+
+class Supervisor:
+    request: Request
+    peers: Peers
+
+    def __init__(self, argv: Sequence[str]) -> None:
+        self.argv, self.signals, self.cleanup = argv, Signals(), contextlib.ExitStack()
+        self.failure: Path | None = failure_file(argv, os.environ)
+        self.job: Job | None = None
+        self.record: Record | None = None
+        self.earlier: FolderStore | None = None
+
+    def run(self) -> int:
+        with self.cleanup:
+            try:
+                try:
+                    self.signals.listen()
+                    outcome = self._train()
+                finally:
+                    self.signals.interrupts = False
+            except Interrupted:
+                outcome = stopped_by(self.signals.number)
+            except _Over as over:
+                outcome = over.outcome
+            except Exception as error:
+                self.failure = None if isinstance(error, FolderInUse) else self.failure
+                outcome = explain(error, [Path(tempfile.gettempdir())])
+            self._end(outcome)
+        return outcome.code
+
+    def _train(self) -> Outcome:
+        request = self.request = read_request(self.argv, os.environ)
+        self.failure = failure_file(self.argv, os.environ, request.settings.output_dir)
+        if not request.cluster.leads:
+            console.mute()
+        self.peers = Peers(request.cluster, request.settings)
+        staging.check_early(request)
+        gpus, self.driver = check_gpus(request.settings)
+        processes = count_processes(request.settings, request.cluster, gpus)
+        scratch = tempfile.TemporaryDirectory(prefix="wellcar-", ignore_cleanup_errors=True)
+        self.scratch = Path(self.cleanup.enter_context(scratch))
+        job = self.job = self._stage(self._pooled(staging.fetch_channels(request.sources, self.scratch)))
+        self._open(job)
+        return self._work("wellcar.runtime.training:train", [job], processes, f"fingerprint {job.identity.fingerprint}")
+
+    def _pooled(self, channels: dict[str, Channel]) -> dict[str, Channel]:
+        """Where each host was given other files, every host gets them all."""
+        shards = [channels[name] for name, source in self.request.sources.items() if source.sharded]
+        if not shards:
+            return channels
+        outcome = self._work("wellcar.runtime.pooling:pool", [shards, self.scratch / "pooled"], 1, "sharded data")
+        if outcome.code:
+            raise _Over(outcome)
+        self.signals.interrupts = True
+        return channels | {shard.name: Channel(shard.name, self.scratch / "pooled" / shard.name) for shard in shards}
+
+    def _stage(self, channels: Mapping[str, Channel]) -> Job:
+        job = staging.build_job(self.request, channels, self.scratch)
+        if location := job.settings.resume_from:
+            earlier = staging.fetch_channels({"init_from": Source(location)}, self.scratch / "earlier")
+            earlier["init_from"].check()
+            self.earlier = find_checkpoints(earlier["init_from"].path, job.identity.fingerprint)
+            if not self.earlier:
+                return staging.build_job(self.request, {**channels, **earlier}, self.scratch)
+        return job
+
+    def _open(self, job: Job) -> None:
+        """Check the folders. On host 0, start the run's record."""
+        folders, stale = job.folders, self.failure
+        self.failure = failure_file(self.argv, os.environ, folders.output)
+        if job.cluster.leads:
+            check_writable("output_dir", folders.output)
+            root = open_store(folders.checkpoints)
+            store = root.child(job.identity.fingerprint)
+            self.record = Record(folders.output, store, job.settings)
+            self.cleanup.callback(self.record.release)
+            check_writable("model_dir", folders.model)
+            latest = [FolderStore(str(folders.runs / "latest" / "checkpoints"))] if folders.runs else []
+            say_what_differs(job.identity, [root, *latest])
+            self.record.open(job.name, job.identity, self.request.platform, folders.runs or folders.output)
+            if folders.runs:
+                point_latest(folders.runs, folders.output)
+            if self.earlier:
+                adopt_checkpoints(self.earlier, store)
+        for file in filter(None, (stale, self.failure)):
+            with contextlib.suppress(OSError):
+                file.unlink()
+
+    def _work(self, function: str, arguments: Sequence[Any], processes: int, signature: str) -> Outcome:
+        request = self.request
+        self.peers.gather(f"{signature}, {processes} processes", self._heed_peers)
+        self.signals.interrupts = False
+        environments = rank_environments(request.cluster, processes, self.peers, self.driver)
+        with crew(function, arguments, environments, self.scratch) as workers:
+            return Watch(workers, self.peers, self.signals, request.stop_timeout, request.settings.stall_timeout).run()
+
+    def _heed_peers(self) -> None:
+        if number := self.peers.stop():
+            self.signals.note(number)
+            raise Interrupted
+        if failure := self.peers.failure():
+            raise _Over(failure)
+
+    def _end(self, outcome: Outcome) -> None:
+        if hasattr(self, "peers"):
+            self.peers.tell(
+                code=outcome.code, message=outcome.message[:1000], stop=outcome.stopped and outcome.code - 128
+            )
+        if outcome.status == "failed":
+            report_failure(outcome, self.failure)
+        elif outcome.stopped:
+            console.say(f"{outcome.message} Run the same command again to go on.")
+        if self.record and self.job:
+            if outcome.status == "finished":
+                console.say(f"Model: {self.job.folders.model}")
+                console.say(f"Report: {self.job.folders.output / 'report.html'}")
+            self.record.close(outcome)
+            # A signal now cuts short the wait for the trackers, and changes nothing else.
+            with contextlib.suppress(Interrupted):
+                self.signals.interrupts = not self.signals.number or self.signals.number == signal.SIGINT
+                self.record.deliver(0 if self.signals.impatient else self.signals.left(self.request.stop_timeout))
+                self.signals.interrupts = False
+        if hasattr(self, "peers"):
+            self.peers.leave(lambda: self.signals.left(self.request.stop_timeout) != 0)
