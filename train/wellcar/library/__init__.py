@@ -1,0 +1,1 @@
+"""`wellcar.Trainer`: the same loop, driven by a program that has its own model, loader and optimizer."""

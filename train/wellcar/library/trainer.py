@@ -1,0 +1,211 @@
+"""The library's one class."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import signal
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from wellcar.engine import randomness
+from wellcar.engine.callbacks import Callback
+from wellcar.engine.checkpoints import Checkpoints
+from wellcar.engine.device import choose_device
+from wellcar.engine.parallel import Parallel
+from wellcar.engine.session import Result, Session, Surroundings
+from wellcar.engine.task import Metric
+from wellcar.engine.watch import watch_callbacks
+from wellcar.engine.world import World, join_world
+from wellcar.job import console, secrets
+from wellcar.job.errors import UserError
+from wellcar.job.identity import Identity
+from wellcar.job.settings import Settings
+from wellcar.job.values import validate
+from wellcar.journal.writer import Journal
+from wellcar.library.identity import identify
+from wellcar.library.loader import LoaderBatches
+from wellcar.library.objective import NetworkTask
+from wellcar.platforms.request import find_platform
+from wellcar.runtime.folders import check_writable, checkpoint_location, local_folder
+from wellcar.runtime.outcome import Outcome, explain, stopped_by
+from wellcar.runtime.outputs import write_outputs, write_summary
+from wellcar.runtime.record import Record, say_what_differs
+from wellcar.storage.store import open_store
+from wellcar.tracking.user_log import JOURNAL_VARIABLE, attach
+
+# Settings that the objects given to `run`, or the way that the program was started, already decide.
+_DECIDED = {
+    **dict.fromkeys(("train", "test", "target", "batch_size", "workers"), "the DataLoader decides that"),
+    **dict.fromkeys(("task", "model", "init_from", "resume_from"), "the network that you pass decides that"),
+    **dict.fromkeys(("optimizer", "momentum", "weight_decay"), "the optimizer that you pass decides that"),
+    **dict.fromkeys(("processes", "strategy", "hosts", "host_rank"), "start the program with torchrun, for DDP"),
+    **dict.fromkeys(("master_addr", "master_port"), "start the program with torchrun, for DDP"),
+    **dict.fromkeys(("stall_timeout", "peer_timeout", "join_timeout"), "only the wellcar command has a supervisor"),
+    "validation": "pass a DataLoader to run(validation=...)",
+    "config": "pass the settings as keyword arguments",
+}
+
+
+class Trainer:
+    """Trains a network on wellcar's loop. Keyword arguments are wellcar's settings.
+
+    `azureml_run` and `wandb_run` are run objects of your own to log to. They are never ended.
+    """
+
+    def __init__(
+        self, *, callbacks: Sequence[Callback] = (), azureml_run: Any = None, wandb_run: Any = None, **settings: Any
+    ) -> None:
+        secrets.remember(settings)
+        secrets.remember_environment(os.environ)
+        for name in settings.keys() & _DECIDED.keys():
+            raise UserError(f"Trainer does not take {name}: {_DECIDED[name]}.")
+        device = settings.pop("device", None)
+        self._device = "auto" if device is None else device
+        self._settings = validate(Settings, {"precision": "fp32", **settings})
+        self._callbacks, self._live = list(callbacks), {"azureml": azureml_run, "wandb": wandb_run}
+
+    def run(
+        self,
+        dataloader: Iterable[Any],
+        network: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_func: Callable[[Any, Any], torch.Tensor],
+        num_epochs: int | None = None,
+        device: str | torch.device | None = None,
+        model_dir: str | os.PathLike[str] | None = None,
+        *,
+        validation: Iterable[Any] | None = None,
+        metrics: Mapping[str, Metric] | Iterable[Metric] = (),
+    ) -> dict[str, float]:
+        """Train on `(features, target)` batches, and return the metrics of the weights that `network` is left with.
+
+        After SIGTERM it saves and raises SystemExit(143); after Ctrl-C it saves and raises KeyboardInterrupt.
+        """
+        settings = self._settings
+        if num_epochs is not None:
+            settings = settings.model_copy(update={"epochs": validate(Settings, {"epochs": num_epochs}).epochs})
+        if isinstance(network, nn.parallel.DistributedDataParallel):
+            network = network.module
+        task = NetworkTask(network, loss_func, metrics)
+        task.settings = settings
+        if task.metrics() and validation is None:
+            raise UserError("metrics are taken on validation data: pass a DataLoader as validation= too.")
+        world = join_world(choose_device(self._device if device is None else device))
+        if task.summed and (settings.micro_batch_size or world.size > 1):
+            raise UserError('A batch that is split needs a loss with reduction="mean", not "sum".')
+        if not world.leads:
+            console.mute()
+        folder = local_folder("model_dir", model_dir or settings.model_dir)
+        if folder and world.leads:
+            check_writable("model_dir", folder)
+        loaders = {"train": dataloader, **({} if validation is None else {"validation": validation})}
+        location = checkpoint_location(settings.checkpoint_dir)
+        identity = identify(settings, loaders, network, optimizer, loss_func) if location else Identity({}, {})
+        with contextlib.ExitStack() as cleanup:
+            record, around = self._surround(cleanup, settings, world, location, identity, type(network).__name__)
+            try:
+                result, number = self._train(task, network, optimizer, loaders, world, around, folder)
+                outcome = Outcome() if result.complete else stopped_by(number or signal.SIGTERM)
+            except BaseException as error:
+                outcome = _ending(error)
+                raise
+            finally:
+                attach(None)
+                if record:
+                    record.close(outcome)
+                    record.deliver((settings.stop_timeout or 8) / 2 if outcome.stopped else None)
+        if not result.complete:
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(outcome.code)
+        if folder:
+            console.say(f"Model: {folder}")
+        return result.metrics
+
+    def _surround(
+        self,
+        cleanup: contextlib.ExitStack,
+        settings: Settings,
+        world: World,
+        location: str | None,
+        identity: Identity,
+        name: str,
+    ) -> tuple[Record | None, Surroundings]:
+        """Start a run's record, or join that of the job which this program runs inside."""
+        store = open_store(location).child(identity.fingerprint) if location else None
+        checkpoints = store and Checkpoints(store, settings.keep_checkpoints)
+        if not world.leads:
+            return None, Surroundings(None, checkpoints)
+        if location:
+            say_what_differs(identity, [open_store(location)])
+        if joined := os.environ.get(JOURNAL_VARIABLE):
+            if store and settings.fresh:
+                for file in store.names():
+                    store.delete(file)
+            return None, Surroundings(Journal(Path(joined)), checkpoints)
+        output = local_folder("output_dir", settings.output_dir)
+        folder = output or Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="wellcar-")))
+        check_writable("output_dir", folder)
+        record = Record(folder, store, settings)
+        cleanup.callback(record.release)
+        platform = find_platform(os.environ).read(os.environ)
+        record.open(settings.run_name or platform.job_name or name, identity, platform, None, self._live)
+        return record, Surroundings(record.journal, checkpoints, attended=platform.attended)
+
+    def _train(
+        self,
+        task: NetworkTask,
+        network: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loaders: Mapping[str, Any],
+        world: World,
+        around: Surroundings,
+        folder: Path | None,
+    ) -> tuple[Result, int]:
+        """Returns the result, and the signal that stopped the run, if one did."""
+        settings, journal = task.settings, around.journal
+        attach(journal, lambda: around.heartbeat.step)
+        if "seed" in settings.model_fields_set:
+            randomness.seed_all((settings.seed + world.rank) % 2**32, world.device)
+        for group in optimizer.param_groups if "lr" in settings.model_fields_set else ():
+            group["lr"] = settings.lr
+        parallel = Parallel(task, network if network.training else network.train(), world)
+        if optimizer.state:
+            optimizer.load_state_dict(optimizer.state_dict())  # This moves its state to its parameters' device.
+        sets = {name: LoaderBatches(loader, world, settings.micro_batch_size) for name, loader in loaders.items()}
+        callbacks = [*self._callbacks, *(watch_callbacks(settings, journal) if journal else ())]
+        session = Session(parallel, optimizer, sets, callbacks, around, keep_best=False)
+        checkpoint = around.checkpoints.newest() if around.checkpoints and world.leads else None
+        if world.broadcast(checkpoint is not None):
+            session.state.load_state_dict(checkpoint)
+        del checkpoint
+        if journal:
+            write_summary(journal, network)
+
+        def export(result: Result) -> None:
+            plain = dataclasses.replace(result, weights=_without_wrappers(network, result.weights))
+            write_outputs(plain, task, network, folder, journal)
+
+        try:
+            return session.run(export), session.stop_signal
+        finally:
+            if session.loop.schedule.active:
+                session.loop.schedule.scale(1)
+
+
+def _without_wrappers(network: nn.Module, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    prefix = "module." if isinstance(network, nn.DataParallel) else ""
+    return {re.sub(r"(^|(?<=\.))_orig_mod\.", "", name).removeprefix(prefix): value for name, value in weights.items()}
+
+
+def _ending(error: BaseException) -> Outcome:
+    if isinstance(error, KeyboardInterrupt):
+        return stopped_by(signal.SIGINT)
+    # This is how Ray Tune ends a trial early.
+    if isinstance(error, SystemExit) and not error.code:
+        return Outcome()
+    return explain(error)
