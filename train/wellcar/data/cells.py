@@ -38,6 +38,7 @@ MISSING = (
     ),
     *("#n/a", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
 )
+CURRENCIES = (*"$€£¥₹", "R$")
 _PADDING = " \t\r\n\0\u00a0\u3000\ufeff"
 _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _UNIT = re.compile(r"[-+−(]?([$€£¥₹]|R\$)?\s?[-+−]?\d[\d.,'\s]*?\s?([$€£¥₹%]|°?[^\W\d_]{1,8}(?:/[^\W\d_]+)?[²³]?)?\)?")

@@ -57,8 +57,8 @@ def find_day_first(text: pa.Array) -> bool | None:
         for pattern in (f"^{late}[-/.]{early}[-/.]{year}", f"^{early}[-/.]{late}[-/.]{year}", r"^\d\d?\.\d\d?\.\d{4}\b")
     )
     # No country that writes dates with dots puts the month first.
-    day = day or (dotted and not month)
-    return None if day == month else bool(day)
+    first = bool(day or (dotted and not month))
+    return None if first == month else first
 
 
 def is_date(value: str) -> bool:

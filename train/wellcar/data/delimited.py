@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,7 @@ BATCH_CHARACTERS = 8 << 20
 _SAMPLE_CHARACTERS = 1 << 20
 # Where two fit equally, the earlier wins: commas also turn up in text and in numbers.
 _SEPARATORS = "\t;|\x01,"
+_QUOTE_ADVICE = 'Double each quote inside a field (""), or give --quoted false if quotes are plain text here.'
 _FENCE = re.compile(r"```\w*")
 
 
@@ -28,15 +30,17 @@ _FENCE = re.compile(r"```\w*")
 class Dialect:
     separator: str
     quoted: bool = True
+    padded: bool = False
+    """Spaces follow closing quotes, which `csv` does not accept."""
 
     def split(self, lines: Iterable[str]) -> Iterator[list[str]]:
         if self.separator == " ":
             lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
         if not self.quoted:
             return csv.reader(lines, delimiter=self.separator, quoting=csv.QUOTE_NONE, skipinitialspace=True)
-        # `csv` accepts padding before an opening quote, but not after a closing one.
-        padding = re.compile(f'" +(?={re.escape(self.separator)}|$)')
-        lines = (padding.sub('"', line) if '" ' in line and line.count('"') % 2 == 0 else line for line in lines)
+        if self.padded:
+            field = re.compile(r'("[^"]*(?:""[^"]*)*") *')
+            lines = (field.sub(r"\1", line) for line in lines)
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
 
 
@@ -49,6 +53,8 @@ def read_delimited(lines: Lines, hints: Hints) -> Iterator[pa.Table]:
     if re.search(r"[\x02-\x08\x0e-\x19]", sample[:4096]) and "\0" in sample[:4096]:
         raise UserError(f"{lines.file} is not a table. Give CSV, TSV, Parquet, JSON Lines or xlsx.")
     dialect, rows = _find_dialect(sample, separator, hints, lines.file)
+    if not rows and dialect.quoted and not _quotes_pair_up(sample, dialect):
+        raise UserError(f"{lines.file}, line 1: a quoted field is never closed. {_QUOTE_ADVICE}")
     if not rows:
         return
     source = Origin(lines.file, "line")
@@ -67,41 +73,57 @@ def read_delimited(lines: Lines, hints: Hints) -> Iterator[pa.Table]:
 
 
 def _find_dialect(sample: str, separator: str | None, hints: Hints, file: str) -> tuple[Dialect, list[Row]]:
-    quoting = [True, False] if hints.settings.quoted is None else [hints.settings.quoted]
-    separators = [separator] if separator else [mark for mark in _SEPARATORS if mark in sample]
     best: tuple[float, Dialect, list[Row]] | None = None
-    for dialect in (Dialect(mark, quoted) for mark in separators for quoted in quoting):
-        if not dialect.quoted and len(quoting) > 1 and _quotes_pair_up(sample, dialect):
-            continue
+    for mark in [separator] if separator else [mark for mark in _SEPARATORS if mark in sample]:
+        dialect = _with_quoting(sample, mark, hints.settings.quoted)
         rows = _first_rows(sample, dialect, hints)
-        if not rows or ((width := usual_width(rows[len(rows) // 2 :])) == 1 and not separator):
-            continue
-        fit = sum(len(row.cells) == width for row in rows) / len(rows)
-        # Text with a comma here and there is one column, unless the first line has the separator too.
-        if fit < 0.75 and len(rows[0].cells) == 1 and not separator and (width < 3 or fit < 0.3):
-            continue
-        if dialect.quoted and not _quotes_pair_up(sample, dialect):
-            fit -= 0.001
-        if best is None or fit > best[0]:
+        if (fit := _fit(rows)) > (best[0] if best else 0) or separator:
             best = fit, dialect, rows
     if best:
-        if not best[1].quoted and len(quoting) > 1:
+        if not best[1].quoted and hints.settings.quoted is None:
             say(f"{file} has quotes that do not pair up, so they are read as plain text. --quoted true forbids this.")
         return best[1], best[2]
     spaced = _first_rows(sample, Dialect(" "), hints)
     cells = [cell for row in spaced for cell in row.cells]
     if spaced and len({len(row.cells) for row in spaced[1:]}) <= 1 and sum(map(is_value, cells)) > 0.6 * len(cells):
         return Dialect(" "), spaced
-    single = Dialect(separator or "\x1f")
-    single = replace(single, quoted=quoting[0] and (len(quoting) == 1 or _quotes_pair_up(sample, single)))
+    single = _with_quoting(sample, "\x1f", hints.settings.quoted)
     return single, _first_rows(sample, single, hints)
+
+
+def _with_quoting(sample: str, separator: str, quoted: bool | None) -> Dialect:
+    plain, usual = Dialect(separator, quoted=False), Dialect(separator)
+    if quoted is False:
+        return plain
+    if '"' not in sample:
+        return usual
+    lines = [line for line in sample.split("\n") if line]
+    [(count, _)] = Counter(line.count(separator) for line in lines).most_common(1)
+    needless = quoted is None and all(line.count(separator) == count for line in lines if '"' in line)
+    # Two stray quotes can happen to pair up, and would swallow the rows between them.
+    if needless and separator == "\t" and any(line.count('"') % 2 for line in lines):
+        return plain
+    for dialect in (usual, replace(usual, padded=True)):
+        if _quotes_pair_up(sample, dialect):
+            return dialect
+    # Where quotes do protect separators, one broken field is an error, and no reason to read them all as text.
+    return plain if needless else usual
+
+
+def _fit(rows: list[Row]) -> float:
+    """The share of rows that have the usual number of fields, or 0 if this is not the separator."""
+    if not rows or (width := usual_width(rows[len(rows) // 2 :])) == 1:
+        return 0
+    fit = sum(len(row.cells) == width for row in rows) / len(rows)
+    # Text with a comma here and there is one column, unless the first line has the separator too.
+    return 0 if len(rows[0].cells) == 1 and fit < (0.75 if width < 3 else 0.3) else fit
 
 
 def _quotes_pair_up(sample: str, dialect: Dialect) -> bool:
     if '"' not in sample:
         return True
     try:
-        for _ in replace(dialect, quoted=True).split(io.StringIO(sample)):
+        for _ in dialect.split(io.StringIO(sample)):
             pass
     except csv.Error as error:
         # A sample may stop in the middle of a field that has several lines.
@@ -162,10 +184,7 @@ def _parse_carefully(lines: Lines, until: int, dialect: Dialect, layout: Layout,
             cells = next(reader)
         except csv.Error as error:
             cause = "is too long" if "limit" in str(error) else "does not end where its closing quote is"
-            raise UserError(
-                f"{source.file}, line {line}: a quoted field {cause}. "
-                'Double each quote inside a field (""), or give --quoted false if quotes are plain text here.'
-            ) from None
+            raise UserError(f"{source.file}, line {line}: a quoted field {cause}. {_QUOTE_ADVICE}") from None
         if not _is_gap(cells) and (len(cells) >= len(layout.names) or "".join(cells).strip()):
             rows.append(Row(line, cells))
         if len(rows) * layout.width >= 500_000:

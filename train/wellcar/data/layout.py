@@ -55,7 +55,7 @@ def usual_width(rows: Iterable[Row]) -> int:
 def find_layout(rows: Sequence[Row], source: Origin, hints: Hints) -> Layout:
     """`rows` are the first ones, trimmed, and each has something in it."""
     width = usual_width(rows[len(rows) // 2 :] if len(rows) > 4 else rows)
-    body = [row.cells for row in rows[max(1, len(rows) // 4) :] if len(row.cells) == width]
+    body = [row.cells for row in rows[max(1 + (len(rows) > 3), len(rows) // 4) :] if len(row.cells) == width]
     numeric = [index for index in range(width) if _mostly_values([cells[index] for cells in body[:40]])]
     top = None if hints.settings.header is False else _find_header(rows, width, numeric, hints)
     if top is None:
@@ -151,7 +151,9 @@ def _find_header(rows: Sequence[Row], width: int, numeric: list[int], hints: Hin
             continue
         if matches > 1 or len(known) == 1 or not any(map(is_value, cells)):
             return index
-    top = next((index for index in full if _extent(rows[index].cells) <= width <= len(rows[index].cells)), 0)
+    # A header that is one name short is still the header, and the error will say so.
+    least = max(_extent(row.cells) for row in rows if len(row.cells) == width) - (width > 2)
+    top = next((index for index in full if _extent(rows[index].cells) <= width and len(rows[index].cells) >= least), 0)
     if hints.settings.header:
         return top
     # Group names above the column names have gaps or repeats.
@@ -168,7 +170,7 @@ def _find_header(rows: Sequence[Row], width: int, numeric: list[int], hints: Hin
     if numeric:
         return top if words and (not any(map(is_value, cells[:1])) or 2 * words >= len(numeric)) else None
     repeated = any(cell and cell == other[index] for other in below for index, cell in enumerate(cells[:width]))
-    return None if repeated else top
+    return None if repeated or all(map(is_value, cells)) else top
 
 
 def _follows_data(rows: Sequence[Row], index: int) -> bool:

@@ -156,7 +156,8 @@ def _conformed(batch: pa.Table, names: list[str], first_file: str, left_out: set
 
 def _cleaned(batches: Iterator[pa.Table], hints: Hints) -> Iterator[pa.Table]:
     """One file's batches, without empty rows or a last row of totals, and marked with how it writes values."""
-    held, decimal, day_first = None, hints.settings.decimal, hints.settings.day_first
+    decimal: str | None = hints.settings.decimal
+    held, day_first = None, hints.settings.day_first
     for batch in batches:
         if not hints.request and all(column.null_count for column in batch.columns):
             batch = keep_rows(batch, np.any([flags(column.is_valid()) for column in batch.columns], axis=0))

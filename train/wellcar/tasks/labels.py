@@ -97,7 +97,7 @@ def encode_labels(column: Any, classes: Sequence[str], missing: Sequence[str] | 
     coded = as_text(column).dictionary_encode()
     labels = coded.dictionary.to_pylist()
     codes = [index.get(label_key(label), NO_LABEL if label.lower() in gaps else UNSEEN) for label in labels]
-    return np.array([*codes, NO_LABEL], np.int64)[np.asarray(coded.indices.fill_null(len(codes)))]
+    return np.take(np.array([*codes, NO_LABEL], np.int64), np.asarray(coded.indices.fill_null(len(codes))))
 
 
 def _gaps(missing: Sequence[str] | None) -> frozenset[str]:
@@ -120,5 +120,5 @@ def _positive(classes: list[str], sizes: list[int], wanted: str | None) -> str |
         return None
     if wanted is not None:
         return classes[find_class(classes, wanted, "positive_class")]
-    usual = [label for label in classes if _loose(label) in ("1", "true", "yes", "y", "positive")]
-    return usual[0] if usual and _loose(classes[1]) != "2" else classes[sizes[1] <= sizes[0]]
+    negative = [_loose(label) in ("0", "-1", "false", "no", "n", "negative") for label in classes]
+    return classes[negative[0] if sum(negative) == 1 else sizes[1] <= sizes[0]]

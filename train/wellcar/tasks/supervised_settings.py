@@ -21,7 +21,7 @@ class SupervisedSettings(Model):
     positive_class: str | None = Field(
         None,
         description="Of two classes, the one that average precision is about. "
-        "Default: `1`, `true` or `yes` if there is one, else the rarer.",
+        "Default: the one that is not `0`, `false` or `no`; failing that, the rarer.",
     )
 
     @field_validator("class_weight", mode="before")

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from wellcar.data.cells import (
+    CURRENCIES,
     Flags,
     Floats,
     as_array,
@@ -99,6 +100,9 @@ def parse_values(batch: pa.Table, name: str, kind: Kind, spelling: Spelling, fix
         values, bad = as_seconds(column, spelling.day_first, spelling.missing)
     else:
         values, bad = as_numbers(column, spelling.decimal, spelling.missing, kind["unit"])
+    # A currency sign is only a cell's format. Another unit that training did not have could be another scale.
+    if bad.any() and kind == NUMBER and (sign := find_unit(as_text(column))) in CURRENCIES:
+        values, bad = as_numbers(column, spelling.decimal, spelling.missing, sign)
     if bad.any():
         row = int(bad.argmax())
         cell = as_text(column)[row : row + 1]

@@ -41,9 +41,17 @@ def spelling_of(state: State, settings: TabularSettings) -> Spelling:
     return Spelling(state["data"]["decimal"], state["data"]["day_first"], settings.missing)
 
 
-def encode_rows(rows: pa.Table, state: State, settings: TabularSettings) -> dict[str, npt.NDArray[Any]]:
+def encode_rows(rows: pa.Table, state: State, settings: TabularSettings, warned: set[str]) -> spool.Columns:
+    """Unknown categories are named once for each column, which then joins `warned`."""
     rows = _with_columns(align(rows, state["columns"]), state["kinds"], state)
-    return features.encode(parse(rows, state["kinds"], spelling_of(state, settings)), state, settings.missing)
+    parsed = parse(rows, state["kinds"], spelling_of(state, settings))
+    arrays = features.encode(parsed, state, settings.missing)
+    for category, unknown in zip(state["categories"], (arrays["categories"] == 0).T, strict=True):
+        if (name := category["column"]) not in warned and unknown.any():
+            warned.add(name)
+            values = features.category_text(parsed[name].filter(unknown), settings.missing).unique().to_pylist()
+            warn(f"Column {name!r} has values that were rare or absent in training: {listing(values, 5)}.")
+    return arrays
 
 
 def parsed_batch(batch: pa.Table, state: State, spelling: Spelling, splitting: bool = True) -> pa.Table:
@@ -152,5 +160,5 @@ def _split_keys(batch: pa.Table, labelled: Flags, state: State, spelling: Spelli
         # By a hash, so that memory holds no names, and the split does not depend on the order of the rows.
         coded = features.category_text(as_array(batch[name]), spelling.missing).dictionary_encode()
         hashes = b"".join(blake2b(group.encode(), digest_size=8).digest() for group in coded.dictionary.to_pylist())
-        return np.frombuffer(hashes, "<i8")[np.asarray(coded.indices)][labelled]
+        return np.take(np.frombuffer(hashes, "<i8"), np.asarray(coded.indices)[labelled])
     return np.zeros(0)

@@ -118,9 +118,9 @@ def encode(
         values = date_part(floats(parsed[number["column"]]), number["part"])
         np.clip((values - number["center"]) / number["scale"], -1e30, 1e30, out=row, casting="same_kind")
     categories, offset = np.empty((len(state["categories"]), rows), np.int32), 1
-    for row, category in zip(categories, state["categories"], strict=True):
+    for codes, category in zip(categories, state["categories"], strict=True):
         index = _category_index(parsed[category["column"]], category["values"], missing)
-        row[:] = np.asarray(pc.add(index, offset).fill_null(0))
+        codes[:] = np.asarray(pc.add(index, offset).fill_null(0))
         offset += len(category["values"])
     return {"numbers": np.ascontiguousarray(numbers.T), "categories": np.ascontiguousarray(categories.T)}
 
@@ -128,7 +128,10 @@ def encode(
 def _category_index(column: pa.Array, values: list[str], missing: Sequence[str] | None) -> pa.Array:
     text, known = category_text(column, missing), pa.array(values, pa.string())
     index = pc.index_in(text, known)
-    if is_number_type(column.type):
+    if index.null_count and is_number_type(column.type):
         # pandas has read the code 007 as the number 7.
         index = pc.coalesce(index, pc.index_in(text, as_text(pa.array(as_numbers(known, "point")[0]))))
+    if index.null_count:
+        loose_text, loose_known = (pc.utf8_lower(pc.utf8_normalize(words, "NFKC")) for words in (text, known))
+        index = pc.coalesce(index, pc.index_in(loose_text, loose_known))
     return index

@@ -186,7 +186,7 @@ def _fit_features(
     bins = settings.bins or max(1, min(_BINS, _ALL_BINS // max(1, len(candidates))))
     told: dict[str, list[str]] = {}
     for name in candidates:
-        kind, values = kinds[name]["type"] if name in kinds else None, sample.get(name)
+        kind, values = kinds[name]["type"] if name in kinds else None, sample.get(name, ())
         first = name == state["columns"][0] and len(candidates) > 1
         if kind is None:
             fate = "Left out as empty"

@@ -27,6 +27,9 @@ class TabularTask(Task):
     Settings = TabularSettings
     settings: TabularSettings
 
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+
     def prepare(self, train: Channel) -> dict[str, Any]:
         state = fit_table(train, self.settings, self.scratch / "parsed", "validation" not in self.channels)
         if state["classes"]:
@@ -89,7 +92,7 @@ class TabularTask(Task):
         )
 
     def predict(self, model: nn.Module, rows: pa.Table) -> Mapping[str, Any]:
-        inputs, device = encode_rows(rows, self.state, self.settings), next(model.parameters()).device
+        inputs, device = encode_rows(rows, self.state, self.settings, self._warned), next(model.parameters()).device
         numbers, categories = (
             torch.from_numpy(inputs[name]).split(_PREDICT_ROWS) for name in ("numbers", "categories")
         )
