@@ -25,7 +25,7 @@ def trained(wine, tmp_path_factory):
     """The output folder of one real job."""
     folder = tmp_path_factory.mktemp("trained")
     data = {"train": wine / "train.csv", "test": wine / "test.csv", "target": "grape"}
-    wellcar(cwd=folder, **data, epochs=8, batch_size=16, trackers="none", output_dir=folder / "out")
+    wellcar(cwd=folder, **data, hidden="96,48", epochs=12, batch_size=16, trackers="none", output_dir=folder / "out")
     return folder / "out"
 
 

@@ -20,7 +20,7 @@ def test_every_form_of_the_same_rows_gives_the_same_answer(trained, wine):
         rows,
         inputs[inputs.columns[::-1]].rename(columns=str.upper),
         inputs.astype({"cellar": "category"}),
-        inputs.astype(object).fillna("?").to_dict("records"),
+        inputs.astype(object).where(inputs.notna(), "?").to_dict("records"),
         inputs.to_dict("list"),
         inputs.to_numpy(),
         rows.to_numpy().tolist(),

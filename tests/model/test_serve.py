@@ -73,6 +73,7 @@ def test_it_listens_on_loopback_alone_and_answers_sagemakers_questions(server):
         ("application/json", lambda rows: f'{{"instances": {rows.to_json(orient="values")}}}'),
         ("application/json", lambda rows: f'{{"dataframe_split": {rows.to_json(orient="split")}}}'),
         ("application/jsonlines", lambda rows: rows.to_json(orient="records", lines=True)),
+        ("application/x-ndjson", lambda rows: rows.to_json(orient="values")[1:-1].replace("],[", "]\r[")),
     ],
 )
 @pytest.mark.parametrize("count", [1, 38])

@@ -39,7 +39,7 @@ def given_rows(model: Restored, inputs: Any) -> pa.Table:
 
 def predict_rows(model: Restored, rows: pa.Table) -> pa.Table:
     if not rows.num_rows:
-        signature = getattr(model.task, "signature", lambda: None)()
+        signature = model.task.signature()
         return pa.table({name: pa.nulls(0) for name in (signature and signature[1]) or ["prediction"]})
     rows = align(rows, model.columns)
     if not model.built_in:

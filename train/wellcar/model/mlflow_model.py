@@ -39,7 +39,7 @@ def write_mlflow_model(folder: Path, task: Task, task_code: Path) -> None:
         "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
     }
     description: dict[str, Any] = {"flavors": {"python_function": flavor}}
-    if signature := getattr(task, "signature", lambda: None)():
+    if signature := task.signature():
         description["signature"] = {"inputs": _schema(signature[0]), "outputs": _schema(signature[1])}
     _write_yaml(folder / MLMODEL, description)
 

@@ -106,7 +106,7 @@ def _text(body: bytes) -> str:
 
 def _lines(text: str) -> list[str]:
     """Not `splitlines`, which also breaks at characters that JSON allows inside a string."""
-    return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n")]
+    return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
 
 
 def _json_rows(text: str, kind: str, inputs: Mapping[str, str]) -> Any:

@@ -34,7 +34,7 @@ class Restored:
     @property
     def inputs(self) -> Mapping[str, str]:
         """The columns that `predict` takes and their types, if the task says."""
-        signature = getattr(self.task, "signature", lambda: None)()
+        signature = self.task.signature()
         return signature[0] if signature else {}
 
     @property

@@ -42,7 +42,6 @@ def main(argv: Sequence[str]) -> int:
         )
         listener.listen()
         console.say(f"Serving {location} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-        console.mute()  # What a reader says of a file, it would say of every request.
         uvicorn.Server(config).run([listener])
     return 0
 

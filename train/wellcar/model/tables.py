@@ -18,7 +18,7 @@ def input_table(inputs: Any, names: Sequence[str], columns: Sequence[str] = (), 
     if isinstance(inputs, pa.Table | pa.RecordBatch):
         return pa.table(inputs)
     if isinstance(inputs, pd.DataFrame):
-        if names and isinstance(inputs.columns, pd.RangeIndex) and len(inputs):
+        if names and list(inputs.columns) == list(range(inputs.shape[1])) and inputs.size:
             return input_table(inputs.astype(object).to_numpy(), names, columns, target)
         return _table([(name, inputs.iloc[:, index]) for index, name in enumerate(inputs.columns)])
     if isinstance(inputs, Mapping):

@@ -112,7 +112,7 @@ def _prepare_aside(task: Task) -> dict[str, Any]:
 def _inputs(task: Task, state: Any) -> list[str]:
     before, task.state = task.state, state
     try:
-        signature = getattr(task, "signature", lambda: None)()
+        signature = task.signature()
     finally:
         task.state = before
     return list(signature[0]) if signature else []

@@ -1,0 +1,110 @@
+import shutil
+
+import pandas as pd
+import pytest
+import torch
+
+from support.jobs import metric_lines, read_json, weights, wellcar
+from support.saved_models import new_task, pack
+from wellcar.job.channel import Channel
+from wellcar.job.errors import UserError
+from wellcar.model.description import saved_task
+from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
+
+
+def test_a_warm_start_begins_near_the_earlier_runs_final_loss(wine, tmp_path):
+    common = {"train": wine / "train.csv", "batch_size": 16, "lr": 0.0001, "trackers": "none", "cwd": tmp_path}
+    cold = wellcar(**common, target="grape", hidden="96,48", epochs=60, patience=0, output_dir="cold")
+    archive = pack(tmp_path / "cold" / "model", tmp_path / "model.tar.gz")
+    warm = wellcar(**common, init_from=archive, epochs=1, output_dir="warm")
+    before, after = metric_lines(cold.stdout)["loss"], metric_lines(warm.stdout)["loss"]
+    print(f"first {before[0]}, final {before[-1]}, warm {after[0]}")
+    assert before[-1] < before[0] / 3
+    assert after[0] == pytest.approx(before[-1], rel=0.2)
+    first, second = (read_json(tmp_path / run / "model" / "model.json") for run in ("cold", "warm"))
+    assert second["preprocessing"] == first["preprocessing"]
+
+
+@pytest.fixture
+def warm(trained, wine, tmp_path):
+    """Start from the trained model on changed data, with the calls that a worker makes."""
+
+    def warm(change, **values):
+        change(pd.read_csv(wine / "train.csv")).to_csv(tmp_path / "new.csv", index=False)
+        source = Channel("init_from", trained / "model")
+        values = inherited_values(source, tmp_path) | values
+        task = new_task(saved_task(source, tmp_path), tmp_path / "scratch", tmp_path / "new.csv", **values)
+        task.state = warm_state(task, source)
+        task.datasets()
+        model = task.model()
+        warm_weights(model, source, tmp_path)
+        return task, model.state_dict()
+
+    return warm
+
+
+def test_the_saved_preprocessing_encodes_the_new_data(warm, trained):
+    task, _ = warm(lambda rows: rows[:70].assign(alcohol=rows["alcohol"] + 5, vintage=rows["hue"] * 2), lr=0.5)
+    saved = read_json(trained / "model" / "model.json")["preprocessing"]
+    assert task.state["numbers"] == saved["numbers"]
+    assert task.datasets()["train"].take(torch.arange(50))["numbers"].nanmean(0).max() > 2
+
+
+def test_changed_columns_are_reported(warm, capsys):
+    warm(lambda rows: rows.assign(vintage=rows["hue"] * 2))
+    assert "trained without the columns 'vintage'" in capsys.readouterr().err
+
+
+def test_a_column_that_the_weights_need_is_named(warm):
+    with pytest.raises(UserError, match=r"lacks .*'hue'"):
+        warm(lambda rows: rows.drop(columns="hue"))
+
+
+def test_a_new_class_gets_a_row_of_the_head_and_the_old_ones_keep_theirs(warm, trained, capsys):
+    task, found = warm(lambda rows: rows.replace({"grape": {"barolo": "arneis"}}))
+    assert task.state["classes"] == ["barbera", "barolo", "grignolino", "arneis"]
+    assert [count > 0 for count in task.state["class_counts"]] == [True, False, True, True]
+    for name, old in weights(trained / "model").items():
+        assert torch.equal(found[name][: len(old)], old)
+    assert len(found[name]) == 4
+    said = capsys.readouterr().err
+    assert "classes that init_from lacks: 'arneis'" in said
+    assert "no rows of init_from's classes 'barolo'" in said
+
+
+def test_wholly_other_classes_replace_the_old_ones(warm, capsys):
+    task, _ = warm(lambda rows: rows.assign(grape=(rows["hue"] > 1).map({True: "yes", False: "no"})))
+    assert (task.state["classes"], task.state["positive_class"]) == (["no", "yes"], "yes")
+    assert "The classes have changed" in capsys.readouterr().err
+
+
+def test_the_split_follows_the_new_jobs_settings(warm):
+    task, _ = warm(lambda rows: rows, time_column="bottle", numeric="bottle")
+    sets = task.datasets()
+    assert sets["train"].rows.max() < sets["validation"].rows.min()
+
+
+@pytest.mark.parametrize(
+    ("change", "values", "message"),
+    [
+        (lambda rows: rows, {"hidden": "300,300"}, "most of the saved weights do not fit"),
+        (lambda rows: rows, {"target": "cellar"}, "predicts 'grape', not 'cellar'"),
+        (lambda rows: rows.assign(grape=rows["hue"]), {}, "predicts classes, but the new target is read as quantities"),
+    ],
+)
+def test_a_start_that_would_not_be_warm_is_refused(warm, change, values, message):
+    with pytest.raises(UserError, match=message):
+        warm(change, **values)
+
+
+def test_only_what_describes_the_model_is_inherited(trained, tmp_path):
+    values = inherited_values(Channel("model", trained / "model"), tmp_path)
+    assert (values["target"], values["hidden"]) == ("grape", [96, 48])
+    assert not {"lr", "epochs", "batch_size", "seed"} & values.keys()
+
+
+def test_bare_weights_start_any_model_that_they_fit(line, tmp_path):
+    source = Channel("init_from", shutil.copy(line / "model.pth", tmp_path / "mine.pt"))
+    model = torch.nn.Linear(1, 1)
+    warm_weights(model, source, tmp_path)
+    assert (saved_task(source, tmp_path), model.weight.item()) == (None, 2)
