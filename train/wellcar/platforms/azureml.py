@@ -20,7 +20,11 @@ def failure_file(environ: Mapping[str, str]) -> Path | None:
 
 
 def read(environ: Mapping[str, str]) -> Platform:
-    outputs = _under(environ, "AZURE_ML_OUTPUT_")
+    # SDK v1 mounts inputs and outputs alike, so only the name tells that one is for checkpoints.
+    references = {
+        name: path for name, path in _under(environ, "AZUREML_DATAREFERENCE_").items() if name == "checkpoints"
+    }
+    outputs = references | _under(environ, "AZURE_ML_OUTPUT_")
     sweep = _under(environ, "AZUREML_SWEEP_")
     parameters = _under(environ, "AZUREML_PARAMETER_") | _under(environ, "AML_PARAMETER_")
 
