@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from wellcar import __version__
 from wellcar.job import console, secrets
 from wellcar.job.errors import JobError, UserError
+from wellcar.job.imports import import_quickly
 from wellcar.job.telemetry import switch_off_telemetry
 
 COMMANDS = {
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UserError(f"Unknown command {command!r}. The commands are {', '.join(COMMANDS)}.")
         if command in _LOAD_TORCH:
             importlib.import_module("wellcar.runtime.driver").restart_with_usable_driver()
-        return int(importlib.import_module(f"wellcar.{COMMANDS[command][0]}").main(words))
+        return int(import_quickly(f"wellcar.{COMMANDS[command][0]}").main(words))
     except JobError as error:
         console.write(f"Error: {error}")
         return error.exit_code

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import faulthandler
-import importlib
 import os
 import pickle
 import signal
@@ -14,6 +13,7 @@ from typing import IO
 
 from wellcar.job import console, secrets
 from wellcar.job.heartbeat import Heartbeat
+from wellcar.job.imports import import_quickly
 from wellcar.job.job import Job
 from wellcar.runtime.outcome import explain
 
@@ -38,7 +38,8 @@ def main(descriptor: int, folder: Path) -> None:
         folders += [job.folders.output, job.folders.model]
     module, _, name = function.partition(":")
     try:
-        outcome = getattr(importlib.import_module(module), name)(heartbeat, *arguments)
+        # An optimizer's first step imports torch._dynamo, which is as large as torch itself.
+        outcome = getattr(import_quickly("torch._dynamo", module), name)(heartbeat, *arguments)
     except BaseException as error:
         outcome = explain(error, folders)
     heartbeat.leave(dataclasses.asdict(outcome))
