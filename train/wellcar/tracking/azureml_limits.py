@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,12 +67,31 @@ class Limits:
         return {name: value[:LONGEST_VALUE] for name, value in tags.items() if self._tags.admit(name)}
 
 
-def upload_params(params: Mapping[str, Any], upload: Callable[[Path, str], None]) -> None:
+def upload(path: Path, place: str, send: Callable[[Path, Path], None]) -> None:
+    """An artifact cannot be replaced, so a later attempt's goes beside the first, under the time it was written."""
+    files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+    written = time.gmtime(max((file.stat().st_mtime for file in files), default=0))
+    for file in files:
+        name = place / file.relative_to(path)
+        for free in (name, time.strftime("later/%Y%m%d-%H%M%S", written) / name):
+            try:
+                send(free, file)
+                break
+            except Exception as error:
+                if not is_conflict(error):
+                    raise
+
+
+def is_conflict(error: Exception) -> bool:
+    return "resource conflict" in str(error).lower()
+
+
+def upload_params(params: Mapping[str, Any], send: Callable[[Path, str], None]) -> None:
     """Where not all params fit, the run gets them as a file."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "params.json")
         file.write_text(json.dumps(params, indent=1))
-        upload(file, "file")
+        send(file, "file")
 
 
 def is_sweep(run_id: str, run_type: str | None) -> bool:

@@ -45,7 +45,7 @@ class _Metrics(Tracker):
                 f"the workspace's --mlflow_uri azureml://... and --mlflow_run_id {self.run.options['run_id']}"
             )
         # The courier tries again itself. The client's own pauses last minutes.
-        os.environ.update(AZUREML_DEFAULT_NUM_RETRIES="1", AZUREML_HTTP_CONNECTION_TIMEOUT="60")
+        os.environ["AZUREML_DEFAULT_RETRIES"] = "0"
         from azureml.core import Run
 
         return Run.get_context(allow_offline=False)
@@ -97,28 +97,12 @@ class AzureMLTracker(_Metrics):
         self._set_tags(tags)
 
     def log_artifact(self, path: Path, role: str) -> None:
-        if not self._target or role == "checkpoint":
-            return
-        top = Path("model" if role == "model" else path.name)
-        files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
-        stamp = _when(int(max((file.stat().st_mtime for file in files), default=0) * 1000)).strftime("%Y%m%d-%H%M%S")
-        for file in files:
-            name = (top / file.relative_to(path)).as_posix()
-            # An artifact cannot be replaced, so a later attempt's goes beside the first.
-            if not self._upload(name, file):
-                self._upload(f"later/{stamp}/{name}", file)
+        if self._target and role != "checkpoint":
+            place = "model" if role == "model" else path.name
+            azureml_limits.upload(path, place, lambda name, file: self._target.upload_file(name.as_posix(), str(file)))
 
     def set_status(self, status: str, message: str, time: int) -> None:
         self._set_tags(dict(zip(azureml_limits.STATUS_TAGS, (status, message), strict=True)))
-
-    def _upload(self, name: str, file: Path) -> bool:
-        try:
-            self._target.upload_file(name, str(file))
-        except Exception as error:
-            if "conflict" not in str(error).lower():
-                raise
-            return False
-        return True
 
     def _set_tags(self, tags: Mapping[str, str]) -> None:
         if self._target and (values := self._limits.tags(fitted(tags, azureml_limits.LONGEST_VALUE))):
@@ -177,7 +161,7 @@ def _post(run: Any, points: Sequence[Point]) -> list[str]:
         for name, values in series.items()
     ]
     batch = models.BatchMetricV2Dto(values=metrics, report_errors=True)
-    reply = client._execute_with_workspace_run_arguments(client._client.metric.post_run_metrics, batch)
+    reply = client._execute_with_workspace_run_arguments(client._client.metric.post_run_metrics, batch, retries=0)
     return [item.error_response.error.message for item in getattr(reply, "errors", None) or ()]
 
 

@@ -13,7 +13,7 @@ from wellcar.tracking import azureml_limits, mlflow_client, system
 from wellcar.tracking.mlflow_parent import CHILD_OF, PARENT_TAG, nest_by_name, parent_by_id
 from wellcar.tracking.names import fitted, legal
 from wellcar.tracking.plan import mlflow_uri
-from wellcar.tracking.registry import NoRegistryError, register_model
+from wellcar.tracking.registry import MODEL_TAG, NoRegistryError, register_model
 from wellcar.tracking.tracker import Point, Tracker
 
 _RUN_TAG = "wellcar.run"
@@ -77,8 +77,12 @@ class MlflowTracker(Tracker):
     def log_artifact(self, path: Path, role: str) -> None:
         if role == "checkpoint" or (role == "model" and self._register(path)):
             return
-        if path.is_dir():
-            self._client.log_artifacts(self._id, str(path), "model" if role == "model" else path.name)
+        # A registry version points at `model`, and must keep what it was made from.
+        place = path.name if role != "model" else "model-latest" if MODEL_TAG in self._tags else "model"
+        if self._limits:
+            azureml_limits.upload(path, place, self._upload_as)
+        elif path.is_dir():
+            self._client.log_artifacts(self._id, str(path), place)
         else:
             self._client.log_artifact(self._id, str(path))
 
@@ -176,6 +180,9 @@ class MlflowTracker(Tracker):
             self._client.log_batch(self._id, tags=[RunTag(name, value) for name, value in new.items()])
             self._tags |= new
 
+    def _upload_as(self, name: Path, file: Path) -> None:
+        self._client.log_artifact(self._id, str(file), name.parent.as_posix() if name.parent.name else None)
+
     def _register(self, folder: Path) -> bool:
         name, description = self.run.settings.register_model, folder / "model.json"
         if not name:
@@ -184,14 +191,13 @@ class MlflowTracker(Tracker):
             self.run.warn("The job did not finish, so its model is not registered.")
             return False
         try:
-            version = register_model(self._client, self._id, folder, name)
+            register_model(self._client, self._id, folder, name)
         except Exception as error:
             if not isinstance(error, NoRegistryError) and not mlflow_client.is_refusal(error):
                 raise
             why = "The server has no model registry" if isinstance(error, NoRegistryError) else str(error)[:300]
             self.run.warn(f"{why.rstrip('.')}. The model is a plain artifact of the run, not a version of {name}.")
             return False
-        self._set_tags({"wellcar.model": f"models:/{name}/{version}"})
         return True
 
 

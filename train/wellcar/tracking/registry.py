@@ -1,9 +1,13 @@
 """Put a model folder in an MLflow run and in the model registry."""
 
 import hashlib
+import time
 from pathlib import Path
 from typing import Any
 
+from wellcar.tracking.azureml_limits import is_conflict
+
+MODEL_TAG = "wellcar.model"
 _DIGEST_TAG = "wellcar.weights"
 
 
@@ -32,10 +36,17 @@ def register_model(client: Any, run_id: str, folder: Path, name: str) -> str:
             return str(version.version)
     # A run that went on for more epochs must not change what its earlier version holds.
     place = f"model-{weights[:8]}" if any(item.tags.get(_DIGEST_TAG) != weights for item in versions) else "model"
-    client.log_artifacts(run_id, str(folder), place)
+    try:
+        client.log_artifacts(run_id, str(folder), place)
+    except Exception as error:
+        if not is_conflict(error):
+            raise
+        client.log_artifacts(run_id, str(folder), place := f"model-{weights[:8]}-{int(time.time())}")
     # Unlike `mlflow.register_model`, this needs no logged-models API, which AzureML and older servers lack.
     source = f"{client.get_run(run_id).info.artifact_uri}/{place}"
-    return str(client.create_model_version(name, source, run_id, {_DIGEST_TAG: weights}, await_creation_for=0).version)
+    made = client.create_model_version(name, source, run_id, {_DIGEST_TAG: weights}, await_creation_for=0)
+    client.set_tag(run_id, MODEL_TAG, f"models:/{name}/{made.version}")
+    return str(made.version)
 
 
 def _unsupported(error: Exception) -> bool:

@@ -116,6 +116,8 @@ class WandbTracker(Tracker):
     def _start(self) -> Any:
         # Or this would join the service of a user's own W&B run, in the process that started it.
         os.environ.pop("WANDB_SERVICE", None)
+        # Its statistics, which are off below, would ask a cloud's metadata address. Nothing can listen on port 0.
+        os.environ.setdefault("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", "http://127.0.0.1:0")
         import wandb
 
         options, settings = self.run.options, self.run.settings
@@ -140,7 +142,7 @@ class WandbTracker(Tracker):
             job_type="train" if group else None,
             tags=settings.wandb_tags,
             dir=str(self._folder),
-            # W&B would describe this process, not the job, and its statistics ask a cloud's metadata address.
+            # W&B would describe this process, not the job.
             settings=wandb.Settings(
                 console="off", disable_git=True, x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
             ),

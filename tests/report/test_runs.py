@@ -1,0 +1,38 @@
+import json
+
+import pytest
+
+from wellcar.cli import main
+
+
+@pytest.fixture(autouse=True)
+def outputs(tmp_path, write_run, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, lr, accuracy in (("a", 0.1, 0.7), ("b", 0.01, 0.9), ("c", 0.001, 0.8)):
+        write_run(tmp_path / "outputs" / name, params={"lr": lr, "seed": 0}, accuracy=accuracy)
+    write_run(tmp_path / "outputs/d", params={"lr": 9, "seed": 0}, epochs=(), status="failed")
+    (tmp_path / "outputs/latest").symlink_to("c")
+
+
+def test_runs_stand_best_first_with_only_the_settings_that_differ(capsys):
+    assert main(["runs"]) == 0
+    assert [line.split()[:4] for line in capsys.readouterr().out.splitlines()] == [
+        ["run", "status", "lr", "val_accuracy"],
+        ["outputs/b", "finished", "0.01", "0.9"],
+        ["outputs/c", "finished", "0.001", "0.8"],
+        ["outputs/a", "finished", "0.1", "0.7"],
+        ["outputs/d", "failed", "9", "-"],
+    ]
+
+
+def test_chosen_runs_can_be_sorted_by_a_setting_and_read_as_json(capsys):
+    assert main(["runs", "outputs/a", "outputs/latest", "--sort", "lr", "--json"]) == 0
+    assert [run["params"]["lr"] for run in json.loads(capsys.readouterr().out)] == [0.001, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [(["--sort", "val_acuracy"], "Did you mean 'val_accuracy'?"), (["gone"], "no runs in gone")]
+)
+def test_a_mistake_is_explained(words, message, capsys):
+    assert main(["runs", *words]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,129 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.azureml_service import AzureML
+from support.jobs import ROOT, wait_until
+from support.journals import Attempt, each_once
+from wellcar.cli import main
+from wellcar.tracking.names import legal
+
+BOTH_CLIENTS = pytest.mark.parametrize("mlflow", [False, True], ids=["azureml-core", "azureml-mlflow"])
+
+
+@pytest.fixture
+def service(tmp_path):
+    with AzureML(tmp_path) as running:
+        yield running
+    assert not running.refusals
+    assert not [run.endings for run in running.runs.values() if run.endings]
+
+
+@pytest.fixture
+def enter(service, monkeypatch):
+    """Become the job of a step in a pipeline."""
+
+    def enter(mlflow, parent="pipeline", type=None):
+        above = service.add_run(parent, type=type)
+        step = service.add_run("step", above)
+        for name, value in service.environment(step, mlflow).items():
+            monkeypatch.setenv(name, value)
+        return step, above
+
+    return enter
+
+
+@BOTH_CLIENTS
+def test_a_step_stays_inside_the_limits_and_continues_on_a_clean_machine(service, enter, mlflow, tmp_path, capsys):
+    step, pipeline = enter(mlflow)
+    settings = {"offered": ["azureml"], "trackers": "azureml,mlflow" if mlflow else "azureml"}
+    first = Attempt(tmp_path / "first", **settings)
+    first.append("params", values={"epochs": 3, **{f"p{n}": n for n in range(209)}})
+    first.append("begin", step=0, monitor="val_F1+r", mode="max")
+    first.steps(1, 1, ["損失", "timing(s)/gen", *(f"AR@{n}" for n in range(55))])
+    first.steps(1, 300)
+    first.file("model_summary.txt", "first")
+    history = first.checkpoint()
+    first.steps(301, 400)
+    wait_until(lambda: len(step.points("batch_loss")) == len(pipeline.points("batch_loss")) == 400)
+    wait_until(lambda: step.files.get("model_summary.txt"))
+    first.kill()
+    capsys.readouterr()
+
+    second = Attempt(tmp_path / "second", after=first, history=history, **settings)
+    second.append("params", values={"epochs": 5})
+    second.append("tags", values={f"t{n}": n for n in range(5)})
+    second.steps(301, 699)
+    second.file("model_summary.txt", "second")
+    second.model()
+    second.append("metrics", step=699, scope="epoch", values={"loss": 0.5, "val_F1+r": 0.75})
+    assert second.end("failed", "It broke.")
+
+    for run in (step, pipeline):
+        assert run.points("batch_loss") == each_once(1, 699)
+        assert (run.points("loss"), run.points(legal("val_F1+r"))) == ([(699, 0.5)], [(699, 0.75)])
+        assert run.points("損失") == run.points(legal("timing(s)/gen")) == [(1, 1.0)]
+    assert capsys.readouterr().err.count("AzureML: A run holds 50 metric names") == 1
+    assert (len(step.params), len(json.loads(step.files["params.json"]))) == (200, 210)
+    assert (step.params["epochs"], step.tags["changed.epochs"]) == ("3", "5")
+    assert (step.tags["wellcar.status"], step.tags["wellcar.message"]) == ("failed", "It broke.")
+    assert step.files["model/model.pth"] == b"weights"
+    assert [data for name, data in step.files.items() if name.endswith("summary.txt")] == [b"first", b"second"]
+    assert not (pipeline.params or pipeline.tags or pipeline.files)
+    assert not any(path.startswith("/metric" if mlflow else "/mlflow") for _, path in service.requests)
+
+
+@BOTH_CLIENTS
+def test_a_sick_parent_does_not_hold_up_its_step(service, enter, mlflow, tmp_path):
+    step, pipeline = enter(mlflow)
+    service.faults["log-batch|/batch$"] = 503
+    job = Attempt(tmp_path, offered=["azureml"])
+    job.steps(1, 10)
+    wait_until(lambda: job.receipt("azureml").error and job.receipt("azureml-parent").error)
+    service.faults = {"pipeline/batch": "hang"}
+    wait_until(lambda: len(step.points("batch_loss")) == 10)
+    if not mlflow:
+        assert not pipeline.metrics
+    service.faults = {}
+    job.kill()
+    job.append("status", status="finished", message="")
+    assert main(["sync", str(tmp_path)]) == 0
+    assert step.points("batch_loss") == pipeline.points("batch_loss") == each_once(1, 10)
+
+
+def test_a_trial_does_not_write_to_its_sweep(enter, tmp_path):
+    step, sweep = enter(False, "sweep", "hyperdrive")
+    job = Attempt(tmp_path, offered=["azureml"])
+    job.steps(1, 3)
+    assert job.end()
+    assert (step.points("batch_loss"), sweep.metrics) == (each_once(1, 3), {})
+
+
+def test_a_run_that_is_handed_in_gets_the_last_value_and_is_never_ended(service, tmp_path):
+    pipeline = service.add_run("pipeline")
+    given = service.add_run("given", pipeline)
+    program = """
+import pathlib, sys
+sys.path.insert(0, sys.argv[1])
+from azureml.core import Run
+from support.journals import Attempt
+run = Run(Run.get_context().experiment, "given")
+job = Attempt(pathlib.Path("out"), trackers="azureml", live={"azureml": run})
+job.steps(1, 1)
+assert job.end()
+"""
+    environ = os.environ | service.environment(service.add_run("context"))
+    result = subprocess.run(
+        [sys.executable, "-c", program, ROOT / "tests"], cwd=tmp_path, env=environ, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert given.points("batch_loss") == pipeline.points("batch_loss") == [(1, 1.0)]
+    assert "Warning: This is not" not in result.stderr
+
+
+def test_off_the_platform_it_is_one_warning(tmp_path, capsys):
+    assert Attempt(tmp_path, trackers="azureml").end()
+    assert capsys.readouterr().err.count("Warning") == 1

@@ -1,0 +1,38 @@
+import os
+
+from hypothesis import given
+from hypothesis import strategies as st
+from mlflow.utils.validation import _validate_metric
+
+from wellcar.tracking.azureml_limits import Limits
+from wellcar.tracking.names import legal
+from wellcar.tracking.system import Sampler
+from wellcar.tracking.tracker import Point
+
+NAMES = st.text("a_/.@(:\n損 ", max_size=6) | st.text(max_size=300)
+
+
+@given(st.sets(NAMES, max_size=30))
+def test_names_become_legal_and_stay_apart(names):
+    assert len(set(map(legal, names))) == len(names)
+    for name in names:
+        _validate_metric(legal(name), 1.0, 0, 0)
+
+
+def test_the_monitored_metric_and_the_losses_get_in_when_names_run_out():
+    limits = Limits((), (), (), legal, lambda message: None)
+    names = [*(f"m{n}" for n in range(60)), "aux_loss"]
+    kept = limits.points([Point(name, 0.0, 0, 0) for name in names])
+    limits.monitor("val_auc")
+    late = ["batch_loss", "loss", "total_loss", "val_loss", "test_loss", "val_auc", "test_auc", "secs_time_per_epoch"]
+    kept += limits.points([Point(name, 0.0, 0, 0) for name in ["other", *late]])
+    assert len(kept) == 50
+    assert {"aux_loss", *late} <= {point.name for point in kept}
+
+
+def test_gpu_use_is_read_from_nvidia_smi(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf '90, 1000\\n70, 3000\\n[N/A], 5\\n'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    values = Sampler().sample()
+    assert (values["system/gpu_percent"], values["system/gpu_memory_mb"]) == (80, 3000)

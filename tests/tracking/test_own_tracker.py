@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support.jobs import ROOT
+from support.journals import Attempt
+from wellcar.cli import main
+
+TRACKERS = """
+import json
+import wellcar
+
+class Lines(wellcar.Tracker):
+    batch_size = 7
+
+    def log_metrics(self, points):
+        if (self.run.output / "broken").exists() and points[0].step > 10:
+            raise ValueError("a mistake")
+        with open(self.run.output / "lines", "a") as file:
+            print(json.dumps([point.step for point in points if point.name == "batch_loss"]), file=file)
+
+class Plain:
+    pass
+"""
+
+
+@pytest.fixture(autouse=True)
+def code(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(TRACKERS)
+    monkeypatch.chdir(tmp_path)
+
+
+def batches(output):
+    return [json.loads(line) for line in (output / "lines").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("path", ["mine.py:Lines", "mine:Lines"])
+def test_it_gets_each_point_once_across_a_failure_a_restart_and_a_sync(path, tmp_path, capsys):
+    output = tmp_path / "out"
+    first = Attempt(output, trackers=path)
+    (output / "broken").touch()
+    first.steps(1, 30)
+    assert not first.end("killed")
+    assert "ValueError: a mistake" in capsys.readouterr().err
+    second = Attempt(output, after=first, trackers=path)
+    second.steps(21, 40)
+    assert not second.end()
+    (output / "broken").unlink()
+    assert main(["sync", "out"]) == main(["sync", "out"]) == 0
+    assert [step for batch in batches(output) for step in batch] == list(range(1, 41))
+    assert max(map(len, batches(output))) == 7
+
+
+def test_another_job_in_the_same_folder_starts_from_its_own_beginning(tmp_path):
+    for _ in range(2):
+        job = Attempt(tmp_path, trackers="mine.py:Lines")
+        job.steps(1, 3)
+        assert job.end()
+    assert [step for batch in batches(tmp_path) for step in batch] == [1, 2, 3] * 2
+
+
+def test_a_class_that_is_no_tracker_is_named(tmp_path, capsys):
+    assert not Attempt(tmp_path, trackers="mine.py:Plain").end()
+    assert "no subclass of wellcar.Tracker called Plain" in capsys.readouterr().err
+
+
+def test_sync_says_what_is_wrong_with_its_folder(tmp_path, capsys):
+    assert main(["sync", "nowhere"]) == 2
+    assert "holds no run" in capsys.readouterr().err
+    Attempt(tmp_path, trackers="none").end()
+    assert main(["sync", "."]) == 2
+    assert "--trackers" in capsys.readouterr().err
+    assert main(["sync", ".", "--trackers", "mine.py:Lines"]) == 0
+
+
+def test_memory_does_not_grow_with_the_number_of_points():
+    command = [sys.executable, ROOT / "benchmarks/million_points.py", "--points", "150000", "--tracker", "count"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
