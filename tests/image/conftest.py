@@ -12,6 +12,9 @@ from sklearn.datasets import load_wine
 from support.containers import Container, docker, flags, open_folder, options
 from support.jobs import ROOT
 
+# Unless this name arrives unchanged, the job finds no such column.
+TARGET = """it's the "grape" of $HOME; {"a": [1, 2]} ${{inputs.train}}"""
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -93,13 +96,13 @@ def start(network):
 def wine(tmp_path_factory):
     """A folder with one real table, which any user can read."""
     folder = open_folder(tmp_path_factory.mktemp("wine"))
-    load_wine(as_frame=True).frame.rename(columns={"target": "grape variety"}).to_csv(folder / "wine.csv", index=False)
+    load_wine(as_frame=True).frame.rename(columns={"target": TARGET}).to_csv(folder / "wine.csv", index=False)
     return folder
 
 
 @pytest.fixture(scope="session")
 def settings():
-    return {"target": "grape variety", "epochs": 3, "batch_size": 16, "lr": 0.005, "seed": 7, "compile": False}
+    return {"target": TARGET, "epochs": 3, "batch_size": 16, "lr": 0.005, "seed": 7, "compile": False}
 
 
 @pytest.fixture(scope="session")

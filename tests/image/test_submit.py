@@ -14,14 +14,12 @@ from support.containers import ROLE, THREADS, TOY_TASK, as_azureml, docker, lay_
 from support.jobs import assert_same_weights, metric_lines, read_json, start, wait_until, wellcar
 from wellcar import submit
 
-AWKWARD = """it's a "run" of $HOME; {"a": [1, 2]} ${{inputs.train}}"""
-
 
 @pytest.fixture
 def job_file(image, wine, settings, tmp_path):
     job = {
         "image": image,
-        "settings": {**settings, "trackers": "none", "run_name": AWKWARD},
+        "settings": {**settings, "trackers": "none"},
         "channels": {"train": str(wine / "wine.csv")},
         "docker": {"env": THREADS, "gpus": False, "time_limit": "1h", "request": {"network_mode": "none"}},
         "sagemaker": {"role": ROLE, "instance_type": "ml.g5.xlarge", "output": "s3://bucket/runs", "env": THREADS},
@@ -32,16 +30,11 @@ def job_file(image, wine, settings, tmp_path):
     return path
 
 
-def assert_same_job(model_dir, plain_run):
-    assert_same_weights(model_dir, plain_run[0] / "model")
-    assert read_json(model_dir / "model.json")["settings"]["run_name"] == AWKWARD
-
-
 def test_submit_docker_follows_the_log_and_leaves_outputs_that_the_caller_owns(job_file, plain_run, tmp_path):
     result = wellcar("submit", "docker", job_file, cwd=tmp_path)
     assert metric_lines(result.stdout)["loss"] == metric_lines(plain_run[1])["loss"]
     model_dir = tmp_path / "outputs" / "latest" / "model"
-    assert_same_job(model_dir, plain_run)
+    assert_same_weights(model_dir, plain_run[0] / "model")
     assert (model_dir / "model.pth").stat().st_uid == os.getuid()
 
 
@@ -62,12 +55,11 @@ def test_submit_docker_says_how_to_get_a_missing_image(job_file, tmp_path):
 
 
 def test_the_sagemaker_request_trains(image, job_file, plain_run, tmp_path):
-    ml = open_folder(tmp_path / "ml")
+    ml, too_long = open_folder(tmp_path / "ml"), "x" * 3000
     with mock_aws():
         s3 = boto3.resource("s3")
         s3.create_bucket(Bucket="bucket")
-        # Too long for a hyperparameter, so every setting must arrive by way of a file.
-        outcome = submit.run("sagemaker", job_file, settings={"parent_run": "x" * 3000})
+        outcome = submit.run("sagemaker", job_file, settings={"parent_run": too_long})
         made = boto3.client("sagemaker").describe_training_job(TrainingJobName=outcome.name)
         channels = {c["ChannelName"]: c["DataSource"]["S3DataSource"]["S3Uri"] for c in made["InputDataConfig"]}
         lay_out_sagemaker(ml, made["HyperParameters"], channels)
@@ -76,7 +68,8 @@ def test_the_sagemaker_request_trains(image, job_file, plain_run, tmp_path):
             for item in s3.Bucket("bucket").objects.filter(Prefix=prefix):
                 (ml / "input" / "data" / name / item.key.removeprefix(prefix)).write_bytes(item.get()["Body"].read())
     docker("run", "--rm", *options({ml: "/opt/ml"}, {"TRAINING_JOB_NAME": outcome.name}), image, "train")
-    assert_same_job(ml / "model", plain_run)
+    assert_same_weights(ml / "model", plain_run[0] / "model")
+    assert too_long in next((ml / "output").rglob("*.jsonl")).read_text()
 
 
 def test_the_azureml_command_job_trains(job_file, plain_run, tmp_path):
@@ -87,7 +80,7 @@ def test_the_azureml_command_job_trains(job_file, plain_run, tmp_path):
     volumes = {job.inputs["train"].path: f"{places['inputs.train']}:ro", checkpoints: places["outputs.checkpoints"]}
     env = {**job.environment_variables, "AZURE_ML_INPUT_train": places["inputs.train"]}
     docker("run", "--rm", *as_azureml(job.environment.image, command, tmp_path / "wd", volumes, env))
-    assert_same_job(tmp_path / "wd" / "outputs" / "model", plain_run)
+    assert_same_weights(tmp_path / "wd" / "outputs" / "model", plain_run[0] / "model")
     assert any(checkpoints.iterdir())
 
 
@@ -99,5 +92,5 @@ def test_the_script_run_config_trains(job_file, plain_run, tmp_path):
     image = config.run_config.environment.docker.base_image
     volumes = {checkpoints: "/mnt/checkpoints"}
     docker("run", "--rm", *as_azureml(image, " ".join(config.command), tmp_path / "wd", volumes, env))
-    assert_same_job(tmp_path / "wd" / "outputs" / "model", plain_run)
+    assert_same_weights(tmp_path / "wd" / "outputs" / "model", plain_run[0] / "model")
     assert any(checkpoints.iterdir())

@@ -67,7 +67,7 @@ def test_two_hosts_survive_a_kill_and_a_freeze_with_the_weights_of_an_undisturbe
         hosts[0].wait_for("dawdling")
         docker(fault, hosts[victim].name)
         assert hosts[1 - victim].exit_code() == 1, hosts[1 - victim].log()
-        assert f" {victim}" in (tmp_path / f"host{1 - victim}" / "outputs" / "failure").read_text().splitlines()[0]
+        assert (tmp_path / f"host{1 - victim}" / "outputs" / "failure").read_text().startswith("Lost a peer")
         docker("rm", "--force", hosts[victim].name)
 
     hosts = two_hosts("finish")
@@ -86,7 +86,7 @@ def test_docker_stop_saves_and_exits_143(image, project, start, tmp_path):
     docker("stop", "--time=300", container.name)
     assert container.exit_code() == 143, container.log()
     assert read_json(tmp_path / "out" / "model" / "model.json")["complete"] is False
-    assert any(path.is_file() for path in (tmp_path / "out" / "checkpoints").rglob("*manifest*"))
+    assert any(read_json(path)["step"] > 30 for path in (tmp_path / "out" / "checkpoints").rglob("step-*.json"))
 
 
 def test_batches_larger_than_shared_memory_train_with_a_note(image, project):

@@ -19,6 +19,7 @@ from wellcar import submit
 from wellcar.job.arguments import Arguments, parse_arguments
 from wellcar.job.settings import Settings
 from wellcar.job.values import validate
+from wellcar.platforms.launchers import launched_cluster
 from wellcar.submit import azureml
 from wellcar.submit.plan import make_plan
 from wellcar.submit.sections import AzureMLSection
@@ -43,6 +44,18 @@ def test_the_command_job_passes_the_sdks_validation(job_file):
     assert job.environment_variables == {"NCCL_DEBUG": "INFO"}
     assert (job.inputs["train"].type, job.inputs["test"].type) == ("uri_file", "uri_folder")
     assert job.outputs["checkpoints"].mode == "rw_mount"
+
+
+def test_each_node_is_left_to_start_a_rank_for_each_gpu(job_file, tmp_path):
+    (tmp_path / "wellcar").write_text("#!/bin/sh\nenv\n")
+    (tmp_path / "wellcar").chmod(0o755)
+    command = re.sub(
+        r"\$\{\{.*?\}\}", "/mnt", submit.request("azureml", job_file, section={"instance_count": 2})["command"]
+    )
+    node = {"PATH": f"{tmp_path}:/usr/bin:/bin", "WORLD_SIZE": "2", "NODE_RANK": "1", "RANK": "1", "LOCAL_RANK": "0"}
+    seen = subprocess.check_output(["sh", "-c", command], env=node, text=True)
+    cluster = launched_cluster(dict(line.split("=", 1) for line in seen.splitlines()))
+    assert (cluster.size, cluster.index, cluster.local_rank) == (2, 1, None)
 
 
 def test_only_the_code_is_in_the_snapshot(write_job):

@@ -94,10 +94,12 @@ def test_a_source_folder_travels_without_hidden_files_or_environments(write_job,
 
 @pytest.mark.parametrize("extra", [{"prompt": "x" * 2501}, {"prompt": "a\nb"}, {f"p{n}": "1" for n in range(101)}])
 def test_settings_that_do_not_fit_travel_as_a_file(extra, write_job, bucket):
-    settings = {"script": "/app/train.py", **extra}
+    settings = {"script": "/app/train.py", **extra, "stall_timeout": "1h"}
     job = describe(submit.run("sagemaker", write_job(settings=settings)).name)
-    assert job["HyperParameters"] == {"config": "/opt/ml/input/data/settings/settings.json"}
-    assert json.loads(channel_files(bucket, job)["settings"]["settings.json"]) == {"settings": settings}
+    direct, filed = job["HyperParameters"], json.loads(channel_files(bucket, job)["settings"]["settings.json"])
+    assert direct.pop("config") == "/opt/ml/input/data/settings/settings.json"
+    assert filed["settings"] | direct == settings
+    assert "stall_timeout" in direct
 
 
 def test_a_missing_bucket_is_a_user_error(job_file, bucket):

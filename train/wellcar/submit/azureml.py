@@ -46,7 +46,6 @@ def request(plan: Plan[AzureMLSection]) -> dict[str, Any]:
     if section.instance_type:
         job["resources"]["instance_type"] = section.instance_type
     if section.instance_count > 1:
-        # One process for each node: wellcar starts one for each GPU.
         job["distribution"] = {"type": "pytorch", "process_count_per_instance": 1}
     if section.time_limit:
         job["limits"] = {"timeout": section.time_limit}
@@ -98,6 +97,9 @@ def run(plan: Plan[AzureMLSection]) -> Outcome:
 def command(plan: Plan[AzureMLSection], places: Mapping[str, str], checkpoints: str) -> str:
     """The shell command. `places` and `checkpoints` are placeholders or variables, to be filled in on the node."""
     words = ["wellcar", "train", f'--checkpoint_dir="{checkpoints}"']
+    if plan.section.instance_count > 1 and "distribution" not in plan.section.request:
+        # AzureML starts one process on each node. Without a rank of its own, that one starts a rank for each GPU.
+        words.insert(0, "env -u RANK -u LOCAL_RANK")
     # A command is one line, and the job reads a value in double quotes as JSON.
     settings = {name: json.dumps(value) if "\n" in str(value) else value for name, value in plan.settings.items()}
     # No argument can hold a NUL, so one safely marks where a place begins.

@@ -25,6 +25,10 @@ def _request_shape() -> Any:
     return model.operation_model("CreateTrainingJob").input_shape
 
 
+def most_hyperparameters() -> int:
+    return int(_request_shape().members["HyperParameters"].metadata["max"])
+
+
 def hyperparameters_fit(values: Mapping[str, str]) -> bool:
     return not any(_faults(values, _request_shape().members["HyperParameters"], "HyperParameters"))
 

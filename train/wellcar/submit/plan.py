@@ -24,7 +24,7 @@ from wellcar.tasks.detect import detect_task
 _MAIN_CHANNELS = ("train", "validation", "test")
 _FOLDERS = ("output_dir", "model_dir", "checkpoint_dir")
 # Settings that can name a local file or folder, and the input that carries it. A `model` channel means a warm start.
-_CARRIED = {"init_from": "init_from", "model": "pretrained", "source_dir": "source_dir"}
+_CARRIED = {"init_from": "init_from", "resume_from": "resume_from", "model": "pretrained", "source_dir": "source_dir"}
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ def _channels(layers: list[Arguments]) -> dict[str, Path | str]:
 
 
 def _carried(local: Mapping[str, Path], code: Code | None, model: Path | None) -> dict[str, Path]:
-    carried = {name: local[name] for name in ("init_from", "source_dir") if name in local}
+    carried = {name: local[name] for name in _CARRIED if name in local and name != "model"}
     if code and "source_dir" in code.settings:
         del carried["source_dir"]
     for name, path in carried.items():

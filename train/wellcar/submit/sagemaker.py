@@ -15,6 +15,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 import wellcar
 from wellcar.job.console import say
 from wellcar.job.errors import JobError, UserError
+from wellcar.job.settings import affects_result
+from wellcar.job.values import canonical
 from wellcar.submit import cloudwatch, limits
 from wellcar.submit.files import data_files
 from wellcar.submit.plan import Outcome, Plan, as_text
@@ -90,10 +92,13 @@ def prepare(plan: Plan[SageMakerSection]) -> tuple[dict[str, Any], list[Upload]]
         sources["code"] = _upload_of(output, "code", plan.code.files)
     values = hyperparameters(plan)
     if not limits.hyperparameters_fit(values):
-        content = json.dumps({"settings": values}).encode()
+        # Data is part of a job's fingerprint, so settings that may change on resume go last into the file.
+        fitting = [name for name, value in values.items() if limits.hyperparameters_fit({name: value})]
+        kept = sorted(fitting, key=lambda name: affects_result(canonical(name)))[: limits.most_hyperparameters() - 1]
+        content = json.dumps({"settings": {name: values[name] for name in values if name not in kept}}).encode()
         prefix = f"{output}/inputs/{hashlib.sha256(content).hexdigest()[:16]}/settings/"
         sources["settings"] = Upload(prefix, {"settings.json": content})
-        values = {"config": f"{_CHANNELS}/settings/settings.json"}
+        values = {name: values[name] for name in kept} | {"config": f"{_CHANNELS}/settings/settings.json"}
     time_limit = section.time_limit or _DEFAULT_TIME_LIMIT
     job: dict[str, Any] = {
         "TrainingJobName": plan.name,
