@@ -1,7 +1,7 @@
 """In a worker, turn a Job into a Session: the task, its data, its model and its optimizer."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,19 @@ def load_task(job: Job) -> Task:
     return task
 
 
-def assemble(task: Task, world: World, around: Surroundings, checkpoint: Mapping[str, Any] | None) -> Session:
+def assemble(
+    task: Task,
+    world: World,
+    around: Surroundings,
+    checkpoint: Mapping[str, Any] | None,
+    prepare: Callable[[Task], Any] | None = None,
+) -> Session:
     """Only rank 0 has the `checkpoint`. Each stage is seeded, so that none depends on whether another ran."""
     seed, warm = task.settings.seed, task.channels.get("init_from")
     around.heartbeat.beat(Phase.PREPARING_DATA)
-    state = checkpoint["task"] if checkpoint else _prepare(task) if world.leads else None
+    state = checkpoint["task"] if checkpoint else (prepare or prepare_state)(task) if world.leads else None
     task.state, resumed = world.broadcast((state, checkpoint is not None))
-    _apply_defaults(task)
+    apply_defaults(task)
     settings = task.settings
     with world.first_on_each_host():
         randomness.seed_all(seed)
@@ -82,7 +88,7 @@ def new_model(task: Task) -> nn.Module:
     return model.train()
 
 
-def _prepare(task: Task) -> Any:
+def prepare_state(task: Task) -> Any:
     """The state as JSON gives it back, so that a saved model sees just what training saw."""
     if "train" not in task.channels:
         return None
@@ -101,7 +107,7 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"it cannot hold a {type(value).__name__}")
 
 
-def _apply_defaults(task: Task) -> None:
+def apply_defaults(task: Task) -> None:
     given = task.settings.model_fields_set
     defaults = {name: value for name, value in task.defaults().items() if name not in given}
     if task.settings.max_steps:

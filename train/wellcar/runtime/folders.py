@@ -21,6 +21,9 @@ def choose_folders(request: Request, name: str, channels: Mapping[str, Channel])
     output = output or LOCAL_RUNS.absolute() / re.sub(r"[^\w-]+", "-", name).lstrip("-")[-100:]
     model = local_folder("model_dir", settings.model_dir) or platform.model or output / "model"
     checkpoints = checkpoint_location(settings.checkpoint_dir) or str(platform.checkpoints or output / "checkpoints")
+    if platform.trial and platform.job_name:
+        # A tuner's trials can share a prefix and a fingerprint: it may draw a value twice, or vary only `epochs`.
+        checkpoints = f"{checkpoints.rstrip('/')}/{platform.job_name}"
     for channel in channels.values():
         for folder in (output, model, Path(checkpoints)):
             if channel.name in ("train", "validation", "test") and folder.is_relative_to(channel.path):

@@ -24,7 +24,7 @@ from wellcar.tracking.user_log import attach
 
 def train(heartbeat: Heartbeat, job: Job) -> Outcome:
     task = load_task(job)
-    world = _join(job)
+    world = join_ranks(job)
     journal = Journal(job.folders.output / FILE_NAME) if world.leads else None
     attach(journal, lambda: heartbeat.step)
     store = open_store(job.folders.checkpoints).child(job.identity.fingerprint)
@@ -48,7 +48,7 @@ def train(heartbeat: Heartbeat, job: Job) -> Outcome:
     return Outcome() if result.complete else stopped_by(session.stop_signal or signal.SIGTERM)
 
 
-def _join(job: Job) -> World:
+def join_ranks(job: Job) -> World:
     device = choose_device(job.settings.device)
     if job.cluster.size == 1:
         # One host needs no port, so any number of jobs can run side by side.
