@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wellcar.job.errors import UserError
-from wellcar.job.values import merge
+from wellcar.job.values import canonical, merge
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,14 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
             given.append({"script_args": words})
             break
         if not word.startswith("--"):
-            raise UserError(_stray(word, after=next(iter(given[-1])) if given else None))
+            problem = _stray(word, after=next(iter(given[-1])) if given else None)
+            for_script = any(item.partition("=")[0] == "--script" for item in argv)
+            raise UserError(
+                f"{problem} To give the script words as they are, put them after --." if for_script else problem
+            )
         name, equals, text = word[2:].partition("=")
-        value = text if equals else words.pop(0) if words and not words[0].startswith("--") else True
+        follows = words and (not words[0].startswith("--") or canonical(name) == "script_args")
+        value = text if equals else words.pop(0) if follows else True
         if name != "channel":
             given.append({name: value})
             continue

@@ -17,6 +17,8 @@ class Source:
     location: str
     sharded: bool = False
     """Each host was given other files."""
+    piped: bool = False
+    """There is no folder, but a FIFO for each pass, which only a script can read."""
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,13 @@ class RunSettings(Model):
     """For how long, on what and where. A job resumes across a change of these."""
 
     config: str | None = Field(None, description="A YAML or JSON file of settings, or a job file.")
+    script: str | None = Field(None, description="Run this program of your own in place of a task.")
+    script_args: list[str] | None = Field(
+        None, description="Words for the script, as after `--`: a list, or text that is split as a shell would."
+    )
+    source_dir: str | None = Field(
+        None, description="The project that holds the task or script: a folder, archive, `s3://` path or channel."
+    )
     train: str | None = Field(None, description="Training data: a file, a folder or an `s3://` prefix.")
     validation: str | None = Field(None, description="Data that is scored after each epoch.")
     test: str | None = Field(None, description="Data that is scored once, with the saved model.")

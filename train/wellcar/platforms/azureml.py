@@ -1,6 +1,7 @@
 """AzureML describes a job in environment variables. Hyperparameters arrive on the command line."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -31,9 +32,13 @@ def read(environ: Mapping[str, str]) -> Platform:
     def mounted(*names: str) -> Path | None:
         return next((Path(outputs[name]) for name in names if name in outputs), None)
 
+    trial = bool(sweep) or environ["AZUREML_RUN_ID"].startswith("HD_")
+    # A sweep names its trials as in NAME_3.
+    numbered = re.fullmatch(r"(.+)_\d+", environ["AZUREML_RUN_ID"])
     return Platform(
         "azureml",
         optional_values={name: value for name, value in parameters.items() if name not in _PLATFORM_PARAMETERS} | sweep,
+        defaults={"parent_run": numbered[1]} if trial and numbered else {},
         sources=_sources(environ, set(outputs.values())),
         cluster=launched_cluster(environ, environ.get("AZ_BATCH_MASTER_NODE"), environ.get("AZUREML_NODE_COUNT")),
         # AzureML keeps ./outputs, but empties it when a pre-empted job restarts: checkpoints belong on a mount.
@@ -44,7 +49,7 @@ def read(environ: Mapping[str, str]) -> Platform:
         # Variables are recorded by name only: tokens sit inside innocent-looking ones.
         tags={"azureml.run_id": environ["AZUREML_RUN_ID"]},
         trackers=("azureml",),
-        trial=bool(sweep) or environ["AZUREML_RUN_ID"].startswith("HD_"),
+        trial=trial,
     )
 
 

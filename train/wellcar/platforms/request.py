@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,7 @@ from wellcar.job.arguments import parse_arguments
 from wellcar.job.config import read_job_file
 from wellcar.job.errors import UserError
 from wellcar.job.job import Cluster, Source
+from wellcar.job.script_settings import PLACES, RESERVED, is_reserved, read_words
 from wellcar.job.settings import Settings, affects_result
 from wellcar.job.values import canonical, merge, validate
 from wellcar.platforms import azureml, local, sagemaker
@@ -38,6 +40,8 @@ class Request:
     """Only `task` and the settings that do not affect the result: a task may declare the others anew."""
     sources: Mapping[str, Source]
     cluster: Cluster
+    passed: Mapping[str, Any] = field(default_factory=dict)
+    """A script's own values. `settings` then holds only the reserved ones."""
 
     @property
     def stop_timeout(self) -> float:
@@ -51,10 +55,14 @@ def find_platform(environ: Mapping[str, str]) -> ModuleType:
 def read_request(argv: Sequence[str], environ: Mapping[str, str]) -> Request:
     platform: Platform = find_platform(environ).read(environ)
     arguments = parse_arguments(argv)
+    # A job that was written for the platform's own toolkit means its script's --output_dir, not ours.
+    foreign = "script" in platform.program and "script" not in map(canonical, arguments.values)
+    own = {name: value for name, value in platform.values.items() if foreign and canonical(name) in PLACES}
+    secrets.remember(own)
     layers = [
         ({}, {}),
         (platform.optional_values, {}),
-        (platform.values, platform.sources),
+        (merge(platform.program, {k: v for k, v in platform.values.items() if k not in own}), platform.sources),
         (arguments.values, {name: Source(location) for name, location in arguments.channels.items()}),
     ]
     for values, _ in layers:
@@ -63,16 +71,21 @@ def read_request(argv: Sequence[str], environ: Mapping[str, str]) -> Request:
         file = read_job_file(config)
         secrets.remember(file.values)
         layers[0] = (file.values, {name: Source(location) for name, location in file.channels.items()})
+    script = _shared(merge(*(values for values, _ in layers)), "script").script
     sources: dict[str, Source] = {}
     for values, channels in layers:
         given = _shared(values, *_CHANNEL_SETTINGS)
-        sources |= {_standard_name(name, channels): source for name, source in channels.items()}
+        sources |= {name if script else _standard_name(name, channels): source for name, source in channels.items()}
         sources |= {name: Source(place) for name in _CHANNEL_SETTINGS if (place := getattr(given, name))}
     certain = {canonical(name) for index in (0, 2, 3) for name in layers[index][0]}
-    values = merge(*(values for values, _ in layers))
-    settings = _shared(values, "task", *(name for name in Settings.model_fields if not affects_result(name)))
+    values = merge(platform.defaults, *(values for values, _ in layers))
+    values |= {name: read_words(value) for name, value in values.items() if canonical(name) == "script_args"}
+    shared = ("task", *(name for name in Settings.model_fields if not affects_result(name)))
+    settings = _shared(values, *(RESERVED if script else shared))
     optional = frozenset(map(canonical, platform.optional_values)) - certain
-    return Request(platform, values, optional, settings, sources, _cluster(platform.cluster, settings))
+    passed = {name: value for name, value in values.items() if not is_reserved(name) and canonical(name) in certain}
+    cluster = _cluster(platform.cluster, settings)
+    return Request(platform, values, optional, settings, sources, cluster, passed | own if script else {})
 
 
 def failure_file(argv: Sequence[str], environ: Mapping[str, str], output: str | Path | None = None) -> Path:
@@ -80,7 +93,7 @@ def failure_file(argv: Sequence[str], environ: Mapping[str, str], output: str | 
     fixed: Path | None = find_platform(environ).failure_file(environ)
     if fixed:
         return fixed
-    flags = [word.replace("--output-dir", "--output_dir") for word in argv]
+    flags = [word.replace("--output-dir", "--output_dir") for word in takewhile("--".__ne__, argv)]
     for index, word in enumerate(flags):
         if word.partition("=")[0] == "--output_dir" and not output:
             with contextlib.suppress(UserError):

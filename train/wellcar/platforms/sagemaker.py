@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from wellcar.platforms.platform import Platform
 # SIGKILL follows SIGTERM after 120 seconds.
 _STOP_TIMEOUT = 100
 _OBJECTIVE = "_tuning_objective_metric"
+_TORCHRUN = ("sagemaker_torch_distributed_enabled", "sagemaker_pytorch_ddp_enabled")
+# A tuning job names its trials as in NAME-001-1a2b3c4d.
+_TRIAL = re.compile(r"(.+)-\d{3,}-[0-9a-f]{8}")
 
 
 def detect(environ: Mapping[str, str]) -> bool:
@@ -37,12 +41,24 @@ def read(environ: Mapping[str, str]) -> Platform:
         "sagemaker.instance_type": resources.get("current_instance_type"),
         "sagemaker.tuning_objective": literal(hyperparameters.get(_OBJECTIVE)),
     }
+    program = _program(base, hyperparameters, environ)
+    for name, channel in channels.items():
+        if channel.get("TrainingInputMode") == "Pipe" and "script" not in {**program, **hyperparameters}:
+            raise UserError(
+                f"Channel {name} is in Pipe mode, which can be neither shuffled nor resumed. "
+                'Use input_mode="FastFile": it streams from S3 too, with no wait for a download.'
+            )
+    trial = _TRIAL.fullmatch(environ.get("TRAINING_JOB_NAME", "")) if _OBJECTIVE in hyperparameters else None
     return Platform(
         "sagemaker",
         # The SDK and the tuner add keys of their own.
         values={
             name: value for name, value in hyperparameters.items() if not name.startswith(("sagemaker_", "_tuning"))
         },
+        defaults={"parent_run": trial[1]} if trial else {},
+        program=program,
+        wants_ranks=any(literal(hyperparameters.get(name)) is True for name in _TORCHRUN),
+        ml_folder=base,
         sources={name: _source(base, name, channel, len(hosts)) for name, channel in channels.items()},
         cluster=Cluster(len(hosts), index, hosts[0], interface=resources.get("network_interface_name"), names=hosts),
         output=base / "output" / "data",
@@ -55,14 +71,18 @@ def read(environ: Mapping[str, str]) -> Platform:
     )
 
 
+def _program(base: Path, hyperparameters: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, str]:
+    """As for AWS's toolkit, code that is in /opt/ml/code already goes before the archive that the SDK uploaded."""
+    script = environ.get("SAGEMAKER_PROGRAM") or literal(hyperparameters.get("sagemaker_program"))
+    project = literal(hyperparameters.get("sagemaker_submit_directory")) or environ.get("SAGEMAKER_SUBMIT_DIRECTORY")
+    if (script or project) and (not project or any((base / "code").glob("*"))):
+        project = base / "code"
+    return {name: str(value) for name, value in {"script": script, "source_dir": project}.items() if value}
+
+
 def _source(base: Path, name: str, channel: Mapping[str, Any], hosts: int) -> Source:
-    if channel.get("TrainingInputMode") == "Pipe":
-        raise UserError(
-            f"Channel {name} is in Pipe mode, which can be neither shuffled nor resumed. "
-            'Use input_mode="FastFile": it streams from S3 too, with no wait for a download.'
-        )
     sharded = hosts > 1 and channel.get("S3DistributionType") == "ShardedByS3Key"
-    return Source(str(base / "input" / "data" / name), sharded)
+    return Source(str(base / "input" / "data" / name), sharded, channel.get("TrainingInputMode") == "Pipe")
 
 
 def _base(environ: Mapping[str, str]) -> Path:

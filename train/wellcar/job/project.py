@@ -1,0 +1,94 @@
+"""A `source_dir`: which of its files are the program, and how a task from it is kept with its model."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from wellcar.job import secrets
+from wellcar.job.channel import Channel
+from wellcar.job.code import local_modules
+from wellcar.job.errors import UserError
+from wellcar.job.settings import Settings
+
+_CODE = (".py", ".sh", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h")
+_CONFIGURATION = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".jinja", ".j2")
+# A script runs in its project's folder, and these are what scripts write.
+_FOR_TASKS = (".json", ".txt")
+_LARGEST_TEXT = 1 << 20
+_BY_PRODUCTS = {"node_modules", "outputs", "logs", "user_logs", "azureml-logs", "lightning_logs", "mlruns", "wandb"}
+_SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", "journal.jsonl", "model.pth", "hparams.yaml")
+_ENTRY = "wellcar_task.py"
+_ENTRY_TEXT = '''\
+"""Loading this file puts the project's top folder on the import path. The task itself is further down."""
+
+from pathlib import Path
+
+from wellcar.tasks.catalogue import task_class
+
+{name} = task_class(str(Path(__file__).parent / {task!r}))
+'''
+
+
+def project_files(settings: Settings, channels: Mapping[str, Channel]) -> list[Path]:
+    """Code and configuration, without what the job reads as data or writes, which may lie in the same folder."""
+    root = Path(str(settings.source_dir))
+    places = (settings.config, settings.output_dir, settings.model_dir, settings.checkpoint_dir)
+    others = {Path(place).expanduser().resolve() for place in places if place}
+    others |= {channel.path.resolve() for channel in channels.values()}
+    texts = _CONFIGURATION if settings.script else _CONFIGURATION + _FOR_TASKS
+    try:
+        return [
+            file
+            for file in _walk(root, others | {root.resolve()})
+            if file.suffix in _CODE
+            or file.name == "requirements.txt"
+            or (file.suffix in texts and file.stat().st_size <= _LARGEST_TEXT and not secrets.is_secret(file.stem))
+        ]
+    except OSError as error:
+        raise UserError(f"Setting source_dir: cannot read {error.filename}: {error.strerror}.") from None
+
+
+def keep_task(file: Path, name: str, settings: Settings, channels: Mapping[str, Channel], folder: Path) -> str:
+    """Copy the class `name`'s `file` and its project into `folder`. Returns the file there that gives the class."""
+    root = Path(settings.source_dir) if settings.source_dir else file.parent
+    if settings.source_dir:
+        _copy(project_files(settings, channels), root, folder)
+    inside = file.is_relative_to(root)
+    _copy(local_modules(file), root if inside else file.parent, folder)
+    if file.parent == root or not inside:
+        return file.name
+    text = _ENTRY_TEXT.format(name=name, task=f"{file.relative_to(root).as_posix()}:{name}")
+    (folder / _ENTRY).write_text(text, encoding="utf-8")
+    return _ENTRY
+
+
+def _walk(folder: Path, passed: set[Path]) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__" or path.resolve() in passed:
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and os.access(path, os.R_OK | os.X_OK) and not _is_by_product(path):
+            yield from _walk(path, passed | {path.resolve()})
+
+
+def _is_by_product(folder: Path) -> bool:
+    # The pattern is a job's own subfolder of a checkpoint folder.
+    named = folder.name in _BY_PRODUCTS or bool(re.fullmatch("[0-9a-f]{16}", folder.name))
+    return (named or any((folder / sign).exists() for sign in _SIGNS_OF_NO_CODE)) and not any(folder.glob("*.py"))
+
+
+def _copy(files: Iterable[Path], root: Path, folder: Path) -> None:
+    for file in files:
+        copy = folder / file.relative_to(root)
+        if copy.resolve() == file.resolve():
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if file.suffix in _CODE:
+            shutil.copyfile(file, copy)
+        else:
+            # An index's URL in requirements.txt may hold a password, and a model gets passed around.
+            text = secrets.scrub(file.read_bytes().decode(errors="surrogateescape"))
+            copy.write_bytes(text.encode(errors="surrogateescape"))
