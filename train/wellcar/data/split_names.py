@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from wellcar.job.channel import Channel
+from wellcar.job.console import say
 from wellcar.job.errors import UserError
 
 _PARTS = {
@@ -36,4 +37,7 @@ def own_part(channel: Channel, items: Sequence[T], name: Callable[[T], str], *, 
             f"Channel {channel.name}: {channel.path} holds {' and '.join(sorted(found))} data, but none that is named "
             f"for {channel.name}. Give the path of the part that you mean."
         )
-    return [item for item, text in zip(items, names, strict=True) if parts[text] == channel.name]
+    own = [item for item, text in zip(items, names, strict=True) if parts[text] == channel.name]
+    if len(own) < len(items):
+        say(f"Channel {channel.name}: reading only the part of {channel.path} that is named for {channel.name}.")
+    return own

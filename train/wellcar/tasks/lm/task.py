@@ -113,6 +113,9 @@ class LanguageModelTask(Task):
             tokenizer.chat_template = PLAIN_TEMPLATE
         if not self.settings.lora_rank:
             return huggingface.save(model, tokenizer, folder)
+        if self.folder:
+            # A warm start was built from the earlier run's folder, but its adapters still belong to the original.
+            model.peft_config["default"].base_model_name_or_path = self.settings.model
         # Left to decide about the embeddings, peft asks the hub.
         model.save_pretrained(folder / ADAPTER, save_embedding_layers=False)
         return huggingface.save(model.get_base_model(), tokenizer, folder, lora.merged_weights(model))
