@@ -1,7 +1,7 @@
 """How loading a large CSV scales in time and memory, and whether it trains in a small container.
 
-python benchmarks/large_csv.py load                        # 100 MB and 1 GB, against pyarrow.csv.read_csv
-python benchmarks/large_csv.py docker --image wellcar      # one epoch of 1 GB under --memory 2g
+python benchmarks/large_csv.py                    # 100 MB and 1 GB, against pyarrow.csv.read_csv
+python benchmarks/large_csv.py --image wellcar    # and then one epoch of the 1 GB under --memory 2g
 
 The files are made in a temporary folder and deleted afterwards. Linux only: memory is read from /proc.
 """
@@ -83,8 +83,7 @@ def load(folder, sizes):
             print(f"| {megabytes:,} | {name} | {seconds:.1f} | {own:,.0f} | {resident:,.0f} |", flush=True)
 
 
-def docker(folder, megabytes, image, memory):
-    generate(folder / "large.csv", megabytes)
+def docker(folder, image, memory):
     limits = [
         "--memory",
         memory,
@@ -101,16 +100,14 @@ def docker(folder, megabytes, image, memory):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["load", "docker"])
     parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--image", default="wellcar")
+    parser.add_argument("--image")
     parser.add_argument("--memory", default="2g")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="large-csv-") as folder:
-        if options.what == "load":
-            load(Path(folder), [options.megabytes // 10, options.megabytes])
-        else:
-            docker(Path(folder), options.megabytes, options.image, options.memory)
+        load(Path(folder), [options.megabytes // 10, options.megabytes])
+        if options.image:
+            docker(Path(folder), options.image, options.memory)
 
 
 if __name__ == "__main__":

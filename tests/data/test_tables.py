@@ -159,6 +159,7 @@ def test_a_stray_quote_far_down_is_refused_with_its_line(read):
         ('a,b\n1,"x, y"\n2,"open\n3,z\n4,z\n', "line 3: a quoted field does not end"),
         ("a,b\n", "no rows"),
         ("", "no rows"),
+        ('[{"\\udc00": null}]', "no rows"),
         ('{"a": 1}\n{"a": 2,}\n', "line 2: not valid JSON"),
         ('{"a":' * 100_000, "nested too deeply"),
         (gzip.compress(CLEAN.encode() * 99)[:-20], "cut short"),

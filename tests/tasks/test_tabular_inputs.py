@@ -5,6 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -225,3 +226,17 @@ def test_a_category_is_matched_in_any_case_and_an_unknown_one_is_named_once(clea
         exact, upper, unknown = [task.predict(model, rows) for _ in range(2)][1]["probability_007"]
     assert exact == pytest.approx(upper) and exact != unknown
     assert capsys.readouterr().err.count("absent in training: 'Zurch'.") == 1
+
+
+def test_odd_columns_are_taken_for_what_they_are(tmp_path):
+    columns = {
+        "version": pa.array(["1.2.13", "1.2.10"] * 30, pa.string_view()),
+        "seat": pa.array(["1A", "2A"] * 30, pa.large_string()),
+        "weight": ["1 kg", "2 kg"] * 30,
+        "depth": [1.7e308, 1.0, 2.0] * 20,
+        "label": [*range(30)] * 2,
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet")
+    state = prepared(tmp_path / "t.parquet", target="label").state
+    assert [kind["type"] for kind in state["kinds"].values()] == ["category", "category", "number", "number"]
+    assert (state["gaps"], len(state["classes"])) == (["depth"], 30)

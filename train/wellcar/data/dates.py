@@ -72,6 +72,8 @@ def parse_date(value: str, day_first: bool | None) -> float | None:
     year = match["y1"] or match["y2"] or match["y3"] or match["y4"]
     month, day = match["m1"] or match["m3"] or match["m4"], match["d1"] or match["d3"] or match["d4"] or "1"
     if match["a"]:
+        if match["s2"] == "." and len(match["a"] + match["b"] + year) < 6 and len(year) == 2:
+            return None  # A version, such as 1.2.13.
         if day_first is None and int(match["a"]) != int(match["b"]):
             return None
         day, month = (match["a"], match["b"]) if day_first else (match["b"], match["a"])

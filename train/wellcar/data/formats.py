@@ -81,6 +81,12 @@ def _read_parquet(stream: IO[bytes], file: str) -> Iterator[pa.Table]:
     kept = [index for index, name in enumerate(stored) if not name.startswith("__index_level_")]
     names, done = tidy_names([stored[index] for index in kept], file), 0
     for batch in parquet.iter_batches(max(256, min(65_536, 1_000_000 // max(1, len(stored))))):
-        table = pa.table([batch.column(index) for index in kept], names=names)
+        table = pa.table([_plain_text(batch.column(index)) for index in kept], names=names)
         yield stamp(table, Origin(file), np.arange(done, done + len(table)) + 1)
         done += len(table)
+
+
+def _plain_text(column: pa.Array) -> pa.Array:
+    """Polars and pandas store text in other types, which Arrow's functions do not all take."""
+    other = pa.types.is_large_string(column.type) or pa.types.is_string_view(column.type)
+    return column.cast(pa.string()) if other else column

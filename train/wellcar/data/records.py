@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from wellcar.data.cells import from_values
+from wellcar.data.cells import from_values, spell
 from wellcar.data.decoding import Lines
 from wellcar.data.layout import Hints, names_by_position
 from wellcar.data.names import respell, tidy_names
@@ -106,7 +106,7 @@ def _to_table(rows: list[Any], positions: Sequence[int], file: str, unit: str, h
     spellings: dict[tuple[str, ...], list[list[Any]]] = {}
     for index, row in enumerate(rows):
         if (keys := tuple(row)) not in spellings:
-            names = respell(tidy_names(keys, file), list(columns))
+            names = respell(tidy_names([spell(key) or "" for key in keys], file), list(columns))
             columns.update({name: [None] * len(rows) for name in names if name not in columns})
             spellings[keys] = [columns[name] for name in names]
             if len(columns) * len(rows) > 50_000_000:

@@ -59,7 +59,7 @@ def read_table(
                 for batch in _cleaned(batches, hints):
                     batch = _named(_with_partitions(batch, partitions), names or columns or (), hints)
                     if not names:
-                        names, first_file = _first_names(batch, hints), str(file)
+                        names, first_file = batch.column_names, str(file)
                         hints = replace(hints, columns=columns or names, target=target if columns else None)
                     yield _conformed(batch, names, first_file, left_out)
     except OSError as error:
@@ -86,7 +86,7 @@ def read_body(
     batches = [_named(batch, columns or (), hints) for batch in _cleaned(stream, hints)]
     if not batches:
         raise UserError("The request has no rows.")
-    names = _first_names(batches[0], hints)
+    names = batches[0].column_names
     batches = [_conformed(batch, names, "its first row", set()) for batch in batches]
     if any(batch.schema != batches[0].schema for batch in batches):
         texts = [pa.table([as_text(column) for column in batch.columns], names=names) for batch in batches]
@@ -121,12 +121,6 @@ def _with_partitions(batch: pa.Table, partitions: dict[str, str | None]) -> pa.T
     return batch
 
 
-def _first_names(batch: pa.Table, hints: Hints) -> list[str]:
-    """In JSON, a known column may first turn up in a later batch."""
-    later = [name for name in hints.columns or () if name not in batch.column_names and name != hints.target]
-    return [*batch.column_names, *later] if origin(batch).sparse and len(batch) > 1000 else list(batch.column_names)
-
-
 def _named(batch: pa.Table, known: Sequence[str], hints: Hints) -> pa.Table:
     """Under the known names. Where training had no header, a header means nothing, and columns go by position."""
     names = batch.column_names
@@ -159,7 +153,7 @@ def _cleaned(batches: Iterator[pa.Table], hints: Hints) -> Iterator[pa.Table]:
     decimal: str | None = hints.settings.decimal
     held, day_first = None, hints.settings.day_first
     for batch in batches:
-        if not hints.request and all(column.null_count for column in batch.columns):
+        if len(batch) and not hints.request and all(column.null_count for column in batch.columns):
             batch = keep_rows(batch, np.any([flags(column.is_valid()) for column in batch.columns], axis=0))
         if not len(batch):
             continue

@@ -74,7 +74,10 @@ def check_labels(counts: Mapping[str, int], classes: Sequence[str], channel: str
     if not labelled:
         raise UserError(f"Channel {channel} has no row with a label. Use `wellcar predict` for rows without one.")
     if counts.get(""):
-        warn(f"Channel {channel}: left out {counts['']:,} rows that have no label. --missing says what counts as none.")
+        warn(
+            f"Channel {channel}: left out {counts['']:,} rows whose label is empty, or NA or the like. "
+            "--missing says which words mean no value."
+        )
     known = set(map(label_key, classes))
     unseen = sorted(label for label in counts if label and label_key(label) not in known)
     if not unseen:

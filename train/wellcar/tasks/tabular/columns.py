@@ -25,7 +25,9 @@ from wellcar.data.origin import origin, place
 from wellcar.job.console import say
 from wellcar.job.errors import UserError
 
-_FEW_VALUES = 20
+FEW_VALUES = 20
+# Programs write the largest float for infinity, and its square would overflow.
+_INFINITE = 1e100
 
 
 class Kind(TypedDict):
@@ -65,10 +67,14 @@ def infer_kind(name: str, column: Any, missing: Sequence[str] | None) -> Kind | 
         return CATEGORY
     if np.mean([is_date(value) for value in text[:: max(1, len(text) // 100)].to_pylist()]) >= 0.9:
         return Kind(type="date", unit=None)
-    if unit := find_unit(text):
+    unit = find_unit(text)
+    # A few values such as 1A and 2A are names, not amperes.
+    if unit and unit.isalpha() and len(distinct) <= FEW_VALUES and f" {unit}" not in distinct[0].as_py():
+        unit = None
+    if unit:
         bad = unreadable_numbers(text, unit)
     # A slip in a column of quantities is refused when it is parsed. Among a few values, `3+` is just one more.
-    if not bad.any() or (bad.mean() <= 0.1 and (len(distinct) > _FEW_VALUES or bad.sum() == 1)):
+    if not bad.any() or (bad.mean() <= 0.1 and (len(distinct) > FEW_VALUES or bad.sum() == 1)):
         return Kind(type="number", unit=unit)
     if bad.mean() <= 0.5:
         odd = listing(text.filter(bad).unique().to_pylist(), 3)
@@ -108,7 +114,7 @@ def parse_values(batch: pa.Table, name: str, kind: Kind, spelling: Spelling, fix
         cell = as_text(column)[row : row + 1]
         problem = _problem(cell, kind, spelling, fix)
         raise UserError(f"{place(batch, row)}: column {name!r} has {listing(cell.to_pylist())}, {problem}")
-    return np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
+    return np.where(infinite, np.nan, values) if (infinite := np.abs(values) > _INFINITE).any() else values
 
 
 def _problem(cell: pa.Array, kind: Kind, spelling: Spelling, fix: str) -> str:

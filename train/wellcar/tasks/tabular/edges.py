@@ -61,12 +61,19 @@ def _best_cuts(rows: npt.NDArray[Any], sums: Floats, least_gain: float, count: i
     leaves: list[tuple[float, int, int, int]] = []
 
     def consider(low: int, high: int) -> None:
-        left = rows[low + 1 : high] - rows[low]
-        if not len(left):
+        if high - low < 2:
             return
-        total = rows[high] - rows[low]
-        excess = sums[low + 1 : high] - sums[low] - np.outer(left / total, sums[high] - sums[low])
-        gain = (excess**2).sum(1) * total / (left * (total - left)) * (np.minimum(left, total - left) >= _LEAST_ROWS)
+        total, whole = rows[high] - rows[low], sums[high] - sums[low]
+
+        def gain_of(part_rows: npt.NDArray[Any], part_sums: Floats) -> Floats:
+            excess = ((part_sums - np.outer(part_rows / total, whole)) ** 2).sum(1)
+            enough = np.minimum(part_rows, total - part_rows) >= _LEAST_ROWS
+            return np.asarray(excess * total / (part_rows * (total - part_rows)) * enough)
+
+        # A narrow peak takes two cuts, of which the first alone may explain nothing.
+        inner = slice(low + 1, high + 1)
+        peak = gain_of(np.diff(rows[inner]), np.diff(sums[inner], axis=0)) / 2
+        gain = np.maximum(peak, gain_of(rows[low + 1 : high] - rows[low], sums[low + 1 : high] - sums[low]))
         if gain.max() > least_gain:
             heapq.heappush(leaves, (-gain.max(), low, low + 1 + int(gain.argmax()), high))
 

@@ -38,6 +38,10 @@ def fit_table(train: Channel, settings: TabularSettings, folder: Path, hold_out:
     names, source = head[0].column_names, origin(head[0])
     if not source.header:
         say(f"{source.file} has no header, so its columns are 0 to {len(names) - 1}. --header true overrides that.")
+    if source.decimal == "comma" and settings.decimal is None:
+        say(f"{source.file} has decimal commas. --decimal point overrides that.")
+    if source.day_first is not None and settings.day_first is None:
+        say(f"{source.file} has dates with the {'day' if source.day_first else 'month'} first. See --day_first.")
     state: dict[str, Any] = {"columns": names, "target": find_target(head[0], settings.target)}
     # A warm start keeps the rest of the state, and replaces `data`.
     state |= {"kinds": {}, "data": {"decimal": source.decimal, "day_first": source.day_first}}

@@ -1,5 +1,6 @@
 """Decide whether the target is a class or a quantity, and read it as that."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -9,13 +10,13 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from wellcar.data.cells import as_numbers, find_unit, has_leading_zeros, without_missing
-from wellcar.data.names import listing
+from wellcar.data.names import listing, name_key
 from wellcar.job.errors import UserError
 from wellcar.tasks.labels import MAX_CLASSES, NO_LABEL, encode_labels, fit_classes, label_key
-from wellcar.tasks.tabular.columns import Kind, Spelling, parse_values, unreadable_numbers
+from wellcar.tasks.tabular.columns import FEW_VALUES, Kind, Spelling, parse_values, unreadable_numbers
 from wellcar.tasks.tabular.settings import TabularSettings
 
-_FEW_VALUES = 20
+_CLASS_NAME = re.compile(r"(class|label|category|cluster)( (id|index|idx))?")
 
 
 def fit_target(name: str, counts: Counter[str], settings: TabularSettings) -> dict[str, Any]:
@@ -25,11 +26,11 @@ def fit_target(name: str, counts: Counter[str], settings: TabularSettings) -> di
         raise UserError(f"The target column {name!r} has no values. Check that --target names the right column.")
     text = without_missing(pa.array(labels), settings.missing).drop_null()
     distinct, rows = len(set(map(label_key, labels))), counts.total() - counts[""]
-    unit = find_unit(text) if distinct > _FEW_VALUES or settings.problem == "regression" else None
+    unit = find_unit(text) if distinct > FEW_VALUES or settings.problem == "regression" else None
     problem = settings.problem
     if problem == "auto":
-        problem = "regression" if _is_quantity(text, unit, distinct, rows) else "classification"
-        if problem == "classification" and _FEW_VALUES < distinct > 0.9 * rows and distinct <= MAX_CLASSES:
+        problem = "regression" if _is_quantity(name, text, unit, distinct, rows) else "classification"
+        if problem == "classification" and FEW_VALUES < distinct > 0.9 * rows and distinct <= MAX_CLASSES:
             raise UserError(
                 f"The target {name!r} is text, and differs in nearly every row: {listing(labels, 3)}. "
                 "Check that --target names the right column, or give --problem classification."
@@ -56,12 +57,15 @@ def read_target(
     return values, ~np.isnan(values)
 
 
-def _is_quantity(text: pa.Array, unit: str | None, distinct: int, rows: int) -> bool:
+def _is_quantity(name: str, text: pa.Array, unit: str | None, distinct: int, rows: int) -> bool:
     if distinct <= 2 or not len(text) or has_leading_zeros(text):
         return False
     bad = unreadable_numbers(text, unit)
-    if distinct > _FEW_VALUES:
-        # A slip among many numbers is refused when it is parsed, rather than turn them all into classes.
-        return bool(bad.mean() <= 0.1)
     values = as_numbers(text)[0]
-    return not bad.any() and bool(2 * distinct > rows or (values != np.floor(values)).any())
+    codes = 2 * distinct <= rows and (values == np.floor(values)).all()
+    if distinct <= FEW_VALUES:
+        return not (bad.any() or codes)
+    if codes and _CLASS_NAME.fullmatch(name_key(name)) and values.min() in (0, 1) and np.ptp(values) < distinct:
+        return False
+    # A slip among many numbers is refused when it is parsed, rather than turn them all into classes.
+    return bool(bad.mean() <= 0.1)
