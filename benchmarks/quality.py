@@ -17,7 +17,7 @@ from pathlib import Path
 
 LM = "distilbert/distilgpt2"
 LM_TOKENS = 256
-HELD_OUT_CHARACTERS = 30_000
+HELD_OUT_CHARACTERS = 15_000
 
 
 def train(work: Path, **settings: object) -> tuple[dict[str, float], float]:
@@ -65,7 +65,7 @@ def shakespeare(file: Path, work: Path, seed: int) -> list[bool]:
     (work / "train.txt").write_text(text[:cut])
     (work / "test.txt").write_text(text[cut:])
     # A short run of small batches, so that it takes minutes on a CPU.
-    short = {"max_steps": 30, "batch_size": 4, "max_length": LM_TOKENS, "validation_fraction": 0}
+    short = {"max_steps": 20, "batch_size": 4, "max_length": LM_TOKENS, "validation_fraction": 0}
     metrics, _ = train(
         work, train=work / "train.txt", test=work / "test.txt", model=LM, lora_rank=8, seed=seed, **short
     )

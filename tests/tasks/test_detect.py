@@ -108,7 +108,7 @@ def test_a_setting_that_only_one_task_has_decides(tmp_path):
 
 
 def test_an_ordinary_table_is_told_without_heavy_imports(tmp_path):
-    (tmp_path / "a.csv").write_text(lines("age,stars\n", "{n},{label}"))
+    (tmp_path / "a.csv").write_text(lines("", "{n}, Never married, Sales, White, Male, {label}"))
     code = (
         "import sys, pathlib; from wellcar.tasks import detect, catalogue;"
         "print(detect.detect_task(detect.Channel('train', pathlib.Path(sys.argv[1])), {}));"

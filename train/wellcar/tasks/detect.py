@@ -49,7 +49,7 @@ def detect_task(train: Channel, values: Mapping[str, Any]) -> str:
 def _from_file(file: Path, target: str | None, documents: bool) -> str:
     start = _start(file)
     lines = [line for line in start.splitlines() if line.strip()]
-    wordy = count_words(start) >= 3 * len(lines) > 0
+    wordy = 4 * sum(count_words(field) >= 4 for field in re.split(r"[,;|\t\n]", start)) > len(lines)
     if documents and not start.lstrip().startswith(('{"', "[{")) and _is_document(lines):
         return "lm"
     # Loading the table reader takes longer than all the rest, and most tables can be told without it.
