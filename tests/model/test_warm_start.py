@@ -4,8 +4,10 @@ import pandas as pd
 import pytest
 import torch
 
+from support.containers import lay_out_sagemaker
 from support.jobs import metric_lines, read_json, weights, wellcar
-from support.saved_models import new_task, pack
+from support.saved_models import new_task, pack, save_line
+from wellcar import load
 from wellcar.job.channel import Channel
 from wellcar.job.errors import UserError
 from wellcar.model.description import saved_task
@@ -23,6 +25,18 @@ def test_a_warm_start_begins_near_the_earlier_runs_final_loss(wine, tmp_path):
     assert after[0] == pytest.approx(before[-1], rel=0.2)
     first, second = (read_json(tmp_path / run / "model" / "model.json") for run in ("cold", "warm"))
     assert second["preprocessing"] == first["preprocessing"]
+
+
+def test_sagemakers_model_channel_brings_a_users_task_and_its_settings(tmp_path):
+    ml = tmp_path / "ml"
+    lay_out_sagemaker(ml, {"epochs": "1", "trackers": "none"}, ["train", "model"])
+    (ml / "input/data/train/rows.csv").write_text("x,y\n0,1\n1,5\n")
+    earlier = save_line(tmp_path, unit="km")
+    torch.save({"weight": torch.tensor([[3.0]]), "bias": torch.zeros(1)}, earlier / "model.pth")
+    pack(earlier, ml / "input/data/model/model.tar.gz")
+    printed = wellcar("train", cwd=tmp_path, env={"SAGEMAKER_BASE_DIR": str(ml)})
+    assert metric_lines(printed.stdout)["loss"] == [0.5]
+    assert load(ml / "model").predict([1])["unit"].tolist() == ["km"]
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ class Line(wellcar.Task):
         return model
 
     def dataset(self, channel):
-        return list(torch.tensor(pd.read_csv(channel.path)[["x", "y"]].to_numpy(), dtype=torch.float32))
+        return list(torch.tensor(pd.read_csv(channel.files()[0])[["x", "y"]].to_numpy(), dtype=torch.float32))
 
     def loss(self, model, batch):
         return (model(batch[:, :1])[:, 0] + OFFSET - batch[:, 1]).square().mean()

@@ -10,7 +10,7 @@ import torch
 
 from wellcar.data.cells import as_text, with_numbers
 from wellcar.data.names import align
-from wellcar.data.origin import Origin, _positions, origin, stamp
+from wellcar.data.origin import Origin, origin, slice_rows
 from wellcar.data.tables import read_table
 from wellcar.engine.task import Task
 from wellcar.job.errors import UserError
@@ -18,6 +18,7 @@ from wellcar.model.restore import Restored
 from wellcar.model.tables import input_table, output_table
 
 ROWS_AT_A_TIME = 1024
+_BLOCK = 128 * ROWS_AT_A_TIME
 _NO_SUCH_COLUMN = re.compile(r'Field "(.*)" does not exist in')
 
 
@@ -60,10 +61,10 @@ def _typed(rows: pa.Table, inputs: Mapping[str, str]) -> pa.Table:
 
 
 def _slices(rows: pa.Table) -> Iterator[pa.Table]:
-    """Each still knows the lines that it came from, for an error to name."""
-    source, positions = origin(rows), _positions(rows)
-    for start in range(0, rows.num_rows, ROWS_AT_A_TIME):
-        yield stamp(rows.slice(start, ROWS_AT_A_TIME), source, positions[start : start + ROWS_AT_A_TIME])
+    """Each still knows its lines, for an error to name. A cut copies all of those, so a long table is cut twice."""
+    for first in range(0, rows.num_rows, _BLOCK):
+        block = slice_rows(rows, first, _BLOCK)
+        yield from (slice_rows(block, start, ROWS_AT_A_TIME) for start in range(0, block.num_rows, ROWS_AT_A_TIME))
 
 
 def _predict(model: Restored, rows: pa.Table) -> pa.Table:

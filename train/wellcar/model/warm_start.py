@@ -22,7 +22,6 @@ from wellcar.tasks.labels import label_key
 
 # These said how to read the earlier files.
 _OF_THE_FILES = TableSettings.model_fields.keys() - {"missing"}
-_OF_THE_DATA = ("data", "rows", "time_column", "time_kind", "group_column", "decimal", "day_first")
 
 
 def inherited_values(channel: Channel, scratch: Path) -> dict[str, Any]:
@@ -48,7 +47,7 @@ def warm_state(task: Task, channel: Channel) -> Any:
         return saved.state
     old, new = saved.state, _prepare_aside(task)
     _report_columns(_inputs(task, old), _inputs(task, new))
-    state = old | {key: new[key] for key in (_OF_THE_DATA if saved.task == "tabular" else ["data"]) if key in new}
+    state = old | ({"data": new["data"]} if "data" in new else {})
     if saved.task in BUILT_IN and name_key(old.get("target") or "") != name_key(new.get("target") or ""):
         raise UserError(f"init_from predicts {old['target']!r}, not {new['target']!r}. Give the column its old name.")
     if isinstance(old.get("classes") or new.get("classes"), list):

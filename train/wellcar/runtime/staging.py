@@ -66,7 +66,7 @@ def build_job(request: Request, channels: Mapping[str, Channel], scratch: Path) 
     task = request.settings.task or _infer_task(request, channels, scratch)
     values = merge(request.values, {"task": task})
     if file := task_file(task):
-        settings, code = request.settings, digest_code(local_modules(file))
+        settings, code = request.settings.model_copy(update={"task": task}), digest_code(local_modules(file))
         given = {canonical(name): literal(value) for name, value in values.items()}
     else:
         settings, code = validate(settings_class(task), values, optional=request.optional), ""
