@@ -9,7 +9,8 @@ from typing import Any
 from wellcar.engine.checkpoints import Checkpoints
 from wellcar.engine.snapshot import Snapshot, check_finite
 from wellcar.engine.world import World
-from wellcar.job.settings import Settings, seconds
+from wellcar.job.settings import Settings
+from wellcar.job.values import seconds
 from wellcar.journal.writer import Journal
 from wellcar.storage.segments import save_segments
 from wellcar.storage.store import FolderStore

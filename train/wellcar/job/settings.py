@@ -1,25 +1,13 @@
 """Every setting that all tasks share. A task declares more by subclassing `Settings`."""
 
-import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 
 from wellcar.job.secrets import redact
 from wellcar.job.tracking_settings import TrackingSettings
-from wellcar.job.values import Model
-
-_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(s|m|h)")
-
-
-def seconds(value: Any) -> Any:
-    """Read `90s`, `5m` or `1.5h`; leave anything else to be read as a number of seconds."""
-    match = _DURATION.fullmatch(value.strip()) if isinstance(value, str) else None
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]] if match else value
-
-
-Seconds = Annotated[float, BeforeValidator(seconds)]
+from wellcar.job.values import Model, Seconds, seconds
 
 
 class RecipeSettings(Model):

@@ -1,10 +1,11 @@
 """The settings that say where a run is tracked."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from wellcar.job.values import Model
+from wellcar.job.values import Model, Seconds
 
 
 class TrackingSettings(Model):
@@ -20,7 +21,7 @@ class TrackingSettings(Model):
     parent_run: str | None = Field(None, description="The run to nest under: an id, or a name to find or create.")
     log_to_parent: bool = Field(True, description="On AzureML, send a pipeline step's metrics to its parent too.")
     tags: dict[str, Any] | None = Field(None, description="Tags for the run: a mapping, or `team=vision,stage=dev`.")
-    tracking_timeout: float = Field(
+    tracking_timeout: Seconds = Field(
         30, ge=0, description="The most time that the job waits for its trackers after the last step."
     )
     mlflow_uri: str | None = Field(
@@ -61,10 +62,3 @@ class TrackingSettings(Model):
         if not all(name.strip() and equals for name, equals, _ in pairs):
             raise ValueError("give a mapping, or pairs such as team=vision,stage=dev")
         return {name.strip(): text.strip() for name, _, text in pairs}
-
-    @field_validator("tracking_timeout", mode="before")
-    @classmethod
-    def _duration(cls, value: Any) -> Any:
-        from wellcar.job.settings import seconds
-
-        return seconds(value)

@@ -4,13 +4,14 @@ import ast
 import difflib
 import json
 import os
+import re
 import types
 import typing
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from wellcar.job.errors import UserError
 from wellcar.job.secrets import is_secret
@@ -19,6 +20,16 @@ from wellcar.job.secrets import is_secret
 _NULLS = ("None", "null")
 # What other tools call our settings, where the spelling is too far off for a fuzzy match.
 _ELSEWHERE = {"learning_rate": "lr", "label": "target", "label_column": "target", "bs": "batch_size", "data": "train"}
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(s|m|h)")
+
+
+def seconds(value: Any) -> Any:
+    """Read `90s`, `5m` or `1.5h`; leave anything else to be read as a number of seconds."""
+    match = _DURATION.fullmatch(value.strip()) if isinstance(value, str) else None
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]] if match else value
+
+
+Seconds = Annotated[float, BeforeValidator(seconds)]
 
 
 class Model(BaseModel):
