@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from wellcar.engine.batches import Batches
-from wellcar.engine.best import Best
+from wellcar.engine.best import Best, check_monitor
 from wellcar.engine.callbacks import Callback
 from wellcar.engine.checkpoints import Checkpoints
 from wellcar.engine.device import describe_device
@@ -107,6 +107,7 @@ class Session:
                 callback.on_start(state)
             self._announce()
             try:
+                self._check_monitor()
                 loop.run()
                 result = self._finish()
             except Stopped:
@@ -142,6 +143,18 @@ class Session:
         tags = {"device": device, "world_size": state.world.size, "precision": precision, "torch": torch.__version__}
         loop.reporter.note("tags", values={name: str(value) for name, value in tags.items()})
         loop.reporter.note("begin", step=state.step, monitor=state.best.monitor, mode=state.best.mode)
+
+    def _check_monitor(self) -> None:
+        """A misspelt name must not cost an epoch. Only running the metrics shows which names they give."""
+        state, validation = self.state, self.loop.validation
+        names = [*state.meter.epoch_metrics(), *(["val_loss"] if validation else [])]
+        monitor = state.best.monitor
+        if not monitor or state.step:
+            return
+        if monitor not in names and validation:
+            declared = [f"val_{name}" for name in state.parallel.task.metrics()]
+            names += declared if monitor in declared else list(self.loop.score(validation, "val").values)[1:]
+        check_monitor(monitor, names)
 
     def _finish(self) -> Result:
         state, loop, best = self.state, self.loop, self.state.best

@@ -83,6 +83,8 @@ class Watch:
             for worker in self.workers:
                 if worker.phase >= Phase.JOINING_OTHER_RANKS:
                     worker.send(signal.SIGTERM)
+        if left < self.stop_timeout / 2 and all(worker.phase == Phase.FIRST_STEP for worker in self.workers):
+            return stopped_by(self.signals.number)  # It may compile for minutes, and there is nothing new to save.
         # What is kept back is for the stacks, the failure file and the run's status.
         if left > min(self.stop_timeout / 4, 1.5):
             return None
