@@ -30,7 +30,11 @@ def deep(levels):
 def trap(moment):
     SEEN[moment] += 1
     wanted, count, action = os.environ.get("TRAP", "::").split(":")
-    if wanted != moment or int(count) != SEEN[moment] or os.environ["RANK"] != os.environ.get("TRAP_RANK", "0"):
+    if (
+        wanted != moment
+        or int(count) != SEEN[moment]
+        or os.environ.get("RANK", "0") != os.environ.get("TRAP_RANK", "0")
+    ):
         return
     print(f"trapped at {moment}", flush=True)
     for part in action.split("+"):

@@ -1,0 +1,258 @@
+import math
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from support.jobs import assert_same_weights, metric_lines
+from support.tagger import Tagger
+from support.toy import points
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import wellcar
+from wellcar.engine.meter import Diverged
+
+
+def values(folder, name):
+    return [value for found, _, value in points(folder) if found == name]
+
+
+def with_callback(callback):
+    return type("WithCallback", (Tagger,), {"callbacks": lambda self: [callback]})
+
+
+class StopAt(wellcar.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, run):
+        if run.step == self.step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_the_loss_is_the_mean_over_tokens_whatever_the_batch_size(session):
+    frozen = {"dropout": 0, "optimizer": "sgd", "lr": 1e-30, "epochs": 1}
+    found = [session(batch_size=size, **frozen).run(lambda result: None).metrics["loss"] for size in (3, 8)]
+    whole = session(batch_size=41, **frozen)
+    batch = next(iter(whole.state.batches)).pieces[0].batch
+    expected = torch.nn.functional.cross_entropy(whole.state.model(batch["ids"]).transpose(1, 2), batch["tags"])
+    assert found == pytest.approx([expected.item()] * 2, rel=1e-6)
+
+
+def test_micro_batches_give_the_weights_of_whole_ones(train):
+    plain = {"dropout": 0, "optimizer": "sgd", "lr": 0.3}
+    whole, split = train(**plain), train(micro_batch_size=3, **plain)
+    torch.testing.assert_close(split.weights, whole.weights, rtol=1e-4, atol=1e-6)
+    assert split.metrics["loss"] == pytest.approx(whole.metrics["loss"], rel=1e-5)
+
+
+def test_out_of_memory_splits_the_batch_and_the_size_is_checkpointed(train, capsys):
+    expected = train(dropout=0, micro_batch_size=2, epochs=2)
+    train(folder="run", dropout=0, fits=3, epochs=1)
+    assert "in pieces of 2" in capsys.readouterr().err
+    assert_same_weights(train(folder="run", dropout=0, fits=3, epochs=2).weights, expected.weights)
+    assert "Out of memory" not in capsys.readouterr().err
+
+
+def test_out_of_memory_with_one_sample_fails(train):
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        train(fits=0)
+
+
+def test_the_best_epoch_is_saved_and_patience_ends_the_run(train, capsys):
+    worst = train(monitor="val_loss", monitor_mode="max", patience=2, epochs=9)
+    assert len(metric_lines(capsys.readouterr().out)["loss"]) == 3
+    first = train(epochs=1)
+    assert_same_weights(worst.weights, first.weights)
+    assert worst.metrics["val_loss"] == first.metrics["val_loss"]
+
+
+def test_early_stopping_survives_a_resume(train, capsys):
+    settings = {"folder": "run", "monitor": "val_loss", "monitor_mode": "max", "patience": 2}
+    train(epochs=2, **settings)
+    capsys.readouterr()
+    result = train(epochs=9, **settings)
+    assert len(metric_lines(capsys.readouterr().out)["loss"]) == 1
+    assert_same_weights(result.weights, train(epochs=1).weights)
+
+
+def test_the_schedule_warms_up_then_falls(train, tmp_path):
+    train(folder="run", schedule="linear", warmup=2, lr=0.4, epochs=1)
+    assert values(tmp_path / "run", "lr") == pytest.approx([0.2, 0.4, 0.4, 0.3, 0.2, 0.1])
+
+
+def test_more_epochs_go_on_with_the_schedule_reshaped(train, tmp_path):
+    train(folder="run", schedule="cosine", lr=0.1, epochs=1)
+    train(folder="run", schedule="cosine", lr=0.1, epochs=2)
+    expected = [0.05 * (1 + math.cos(math.pi * step / 12)) for step in range(6, 12)]
+    assert values(tmp_path / "run", "lr")[6:] == pytest.approx(expected)
+    with pytest.raises(wellcar.UserError, match="more than was asked for"):
+        train(folder="run", schedule="cosine", lr=0.1, epochs=1)
+
+
+def test_max_steps_overrides_the_tasks_epochs_and_can_be_raised(train, tmp_path):
+    train(folder="run", max_steps=8)
+    train(folder="run", max_steps=25)
+    train(folder="whole", max_steps=25)
+    assert len(values(tmp_path / "run", "batch_loss")) == 25
+    assert values(tmp_path / "run", "batch_loss") == values(tmp_path / "whole", "batch_loss")
+
+
+def test_clipping_bounds_the_update(session):
+    run = session(optimizer="sgd", momentum=0, lr=1, clip_norm=0.01, max_steps=1)
+    before = torch.nn.utils.parameters_to_vector(run.state.model.parameters()).detach()
+    run.run(lambda result: None)
+    after = torch.nn.utils.parameters_to_vector(run.state.model.parameters())
+    assert (after - before).norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "adagrad", "rmsprop"])
+def test_each_optimizer_learns_fused_if_torch_has_it_and_resumes(session, train, name):
+    settings = {"optimizer": name, "lr": 0.1 if name in ("sgd", "adagrad") else 0.005, "weight_decay": 0.01}
+    run = session(epochs=4, **settings)
+    result = run.run(lambda result: None)
+    assert result.metrics["val_loss"] < 0.9
+    assert bool(run.state.optimizer.defaults.get("fused")) == (name != "rmsprop")
+    train(folder="run", epochs=2, **settings)
+    assert_same_weights(train(folder="run", epochs=4, **settings).weights, result.weights)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_autocast_runs_in_half_precision_keeps_full_weights_and_resumes(session, train, precision, dtype):
+    run, seen = session(precision=precision), set()
+    run.state.model.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+    result = run.run(lambda result: None)
+    assert seen == {dtype}
+    assert {tensor.dtype for tensor in result.weights.values()} == {torch.float32}
+    assert result.metrics["val_loss"] < 0.6
+    assert not train(with_callback(StopAt(8)), folder="run", precision=precision).complete
+    resumed = session(folder="run", precision=precision)
+    assert_same_weights(resumed.run(lambda result: None).weights, result.weights)
+    if precision == "fp16":
+        assert resumed.state.stepper.scaler.state_dict() == run.state.stepper.scaler.state_dict()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compile_compiles_and_keeps_the_names_of_weights(train):
+    class Small(Tagger):
+        def model(self):
+            return Traced(len(self.state["vocabulary"]) + 1, 3)
+
+        def datasets(self):
+            return {"train": self.dataset(self.channels["train"])}
+
+    class Traced(torch.nn.Embedding):
+        def forward(self, ids):
+            self.compiled = torch.compiler.is_compiling()
+            models.append(self)
+            return super().forward(ids)
+
+    models = []
+    compiled = train(Small, compile=True, max_steps=1)
+    assert models[0].compiled
+    torch.testing.assert_close(compiled.weights, train(Small, max_steps=1).weights)
+
+
+class Reads(TorchDispatchMode):
+    """Counts the operations that would make the host wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "equal", "masked_select")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("settings", [{}, {"micro_batch_size": 3, "clip_norm": 1}, {"precision": "fp16"}])
+def test_a_step_reads_no_value_from_the_device(session, settings):
+    run = session(dropout=0, **settings)
+    share, stepper = next(iter(run.state.batches)), run.state.stepper
+    with Reads() as reads:
+        loss, count = stepper.backward(share)
+        stepper.update()
+        run.state.meter.add(1, loss, count, share.samples)
+        assert reads.count == 0
+        loss.item()
+    assert reads.count == 1
+
+
+def test_weights_that_are_not_finite_are_never_saved(train, tmp_path):
+    class Poison(wellcar.Callback):
+        def on_step(self, run):
+            if run.step == 4:
+                run.model[2].bias.data[0] = math.inf
+
+    with pytest.raises(Diverged, match="at step"):
+        train(with_callback(Poison()), folder="run", checkpoint_every="2")
+    assert [path.name[:14] for path in tmp_path.glob("run/step-*.pt")] == ["step-000000002"]
+
+
+def test_a_callback_can_stop_the_run_and_its_state_is_checkpointed(train):
+    class Count(wellcar.Callback):
+        epochs = 0
+
+        def on_epoch(self, run, metrics):
+            self.epochs += 1
+            if self.epochs == 2:
+                run.stop()
+
+        def state_dict(self):
+            return {"epochs": self.epochs}
+
+        def load_state_dict(self, state):
+            self.epochs = state["epochs"]
+
+    train(with_callback(Count()), folder="run", epochs=1)
+    assert_same_weights(train(with_callback(Count()), folder="run", epochs=9).weights, train(epochs=2).weights)
+
+
+def test_arrays_give_the_same_batches_in_memory_and_mapped(train, tmp_path, monkeypatch):
+    import numpy as np
+
+    class Mapped(wellcar.Task):
+        def model(self):
+            return torch.nn.Linear(3, 1)
+
+        def datasets(self):
+            return {"train": wellcar.Arrays({"x": np.load(tmp_path / "x.npy", mmap_mode="r")}, rows=range(5, 90))}
+
+        def loss(self, model, batch):
+            return (model(batch["x"])[:, 0] - batch["x"].sum(1)).square().mean()
+
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).random((99, 3), dtype=np.float32))
+    resident = train(Mapped, batch_size=16)
+    monkeypatch.setattr("wellcar.engine.arrays.memory_limit", lambda: 0)
+    assert_same_weights(train(Mapped, batch_size=16).weights, resident.weights)
+
+
+def test_torchmetrics_objects_and_plain_functions_are_metrics(train):
+    from torchmetrics.classification import MulticlassAccuracy
+
+    class Scored(Tagger):
+        def loss(self, model, batch):
+            loss = super().loss(model, batch)
+            return loss._replace(output=loss.output[loss.target >= 0], target=loss.target[loss.target >= 0])
+
+        def metrics(self):
+            return {
+                "theirs": MulticlassAccuracy(3, average="micro"),
+                "function": lambda output, target: (output.argmax(1) == target).double().mean(),
+                "undefined": lambda output, target: math.nan,
+            }
+
+    found = train(Scored).metrics
+    assert found["val_theirs"] == pytest.approx(found["val_function"]) == train().metrics["val_token_accuracy"]
+    assert "val_undefined" not in found
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
+def test_a_gpu_trains_resumes_and_saves_for_the_cpu(train, precision):
+    assert not train(with_callback(StopAt(8)), on="cuda:0", folder="run", precision=precision).complete
+    result = train(on="cuda:0", folder="run", precision=precision)
+    assert {tensor.device.type for tensor in result.weights.values()} == {"cpu"}
+    assert result.metrics["val_loss"] == pytest.approx(
+        train(on="cuda:0", precision=precision).metrics["val_loss"], rel=0.02
+    )
