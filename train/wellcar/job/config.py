@@ -49,7 +49,7 @@ def read_job_file(path: str | Path) -> JobFile:
             raise UserError(f"{path}: {stray[0]!r} is none of {', '.join(SECTIONS)}. Put settings under `settings`.")
         else:
             settings = dict(_entries(path, entries.get("settings"), loader))
-        values = {name: _raw(node, loader) for name, node in settings.items()}
+        values = {name: _raw(node, loader, canonical(name) == "script_args") for name, node in settings.items()}
         channels = {name: _raw(node, loader) for name, node in _entries(path, entries.get("channels"), loader)}
         sections = {
             name: loader.construct_object(node, deep=True)
@@ -142,10 +142,14 @@ def _entries(path: Path, node: yaml.Node | None, loader: _Loader) -> Iterator[tu
         yield str(key.value).strip(), value
 
 
-def _raw(node: yaml.Node, loader: _Loader) -> Any:
+def _raw(node: yaml.Node, loader: _Loader, words: bool = False) -> Any:
     """A setting's own type decodes its text later, so that `run_name: 1.10` keeps its zero."""
     if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
         return node.value
+    if words and isinstance(node, yaml.SequenceNode):
+        # YAML reads a bare {model_dir} as a mapping.
+        flat = [re.sub(r'^\{"(\w+)": null\}$', r"{\1}", _raw(item, loader) or item.value) for item in node.value]
+        return json.dumps(flat)
     value = loader.construct_object(node, deep=True)
     return value if value is None else json.dumps(value, default=str)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from wellcar.job import secrets
 from wellcar.job.channel import Channel
 from wellcar.job.code import local_modules
+from wellcar.job.config import SECTIONS
 from wellcar.job.errors import UserError
 from wellcar.job.settings import Settings
 
@@ -44,7 +45,7 @@ def project_files(settings: Settings, channels: Mapping[str, Channel]) -> list[P
             for file in _walk(root, others | {root.resolve()})
             if file.suffix in _CODE
             or file.name == "requirements.txt"
-            or (file.suffix in texts and file.stat().st_size <= _LARGEST_TEXT and not secrets.is_secret(file.stem))
+            or (file.suffix in texts and _configures_code(file))
         ]
     except OSError as error:
         raise UserError(f"Setting source_dir: cannot read {error.filename}: {error.strerror}.") from None
@@ -72,6 +73,14 @@ def _walk(folder: Path, passed: set[Path]) -> Iterator[Path]:
             yield path
         elif path.is_dir() and os.access(path, os.R_OK | os.X_OK) and not _is_by_product(path):
             yield from _walk(path, passed | {path.resolve()})
+
+
+def _configures_code(file: Path) -> bool:
+    """A job file does not: raising `epochs` in it must not make another job."""
+    if file.stat().st_size > _LARGEST_TEXT or secrets.is_secret(file.stem):
+        return False
+    keys = set(re.findall(r"(?m)^(\w+):", file.read_text(errors="replace")))
+    return not ("settings" in keys and keys <= set(SECTIONS))
 
 
 def _is_by_product(folder: Path) -> bool:

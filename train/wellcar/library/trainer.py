@@ -48,6 +48,7 @@ _DECIDED = {
     **dict.fromkeys(("master_addr", "master_port"), "start the program with torchrun, for DDP"),
     **dict.fromkeys(("stall_timeout", "peer_timeout", "join_timeout"), "only the wellcar command has a supervisor"),
     "validation": "pass a DataLoader to run(validation=...)",
+    **dict.fromkeys(("script", "script_args", "source_dir"), "only the wellcar command starts programs"),
     "config": "pass the settings as keyword arguments",
 }
 

@@ -1,6 +1,7 @@
 """In a worker, turn a Job into a Session: the task, its data, its model and its optimizer."""
 
 import json
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,6 +30,8 @@ from wellcar.tasks.catalogue import task_class
 
 def load_task(job: Job) -> Task:
     """With its settings checked, and nothing prepared yet."""
+    if job.settings.source_dir:
+        sys.path.insert(0, job.settings.source_dir)
     kind = task_class(str(job.settings.task))
     if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Settings)):
         raise UserError(f"{kind.__name__}.Settings must be a subclass of wellcar.Settings.")

@@ -24,7 +24,7 @@ _BUSY_BYTES_PER_SECOND = 10_000
 
 
 class Worker:
-    def __init__(self, environ: Mapping[str, str], scratch: Path) -> None:
+    def __init__(self, environ: Mapping[str, str], scratch: Path, python: str = sys.executable) -> None:
         self.name = f"Rank {environ['RANK']}" if environ["WORLD_SIZE"] != "1" else "The training process"
         self._folder = Path(tempfile.mkdtemp(prefix="rank-", dir=scratch))
         self._heartbeat = Heartbeat(self._folder / "heartbeat")
@@ -32,7 +32,7 @@ class Worker:
         # The job travels by a pipe, since its settings may hold secrets. The pipe's end also means "die".
         reading, self._lifeline = os.pipe()
         # -P keeps the working folder, where the user may have a random.py, off the import path.
-        command = [sys.executable, "-P", "-m", "wellcar.runtime.worker", str(reading), str(self._folder)]
+        command = [python, "-P", "-m", "wellcar.runtime.worker", str(reading), str(self._folder)]
         self._process = spawn(command, env=environ, pass_fds=[reading])
         os.close(reading)
         self._beats, self._usage, self._measured = 0, (0.0, 0), time.monotonic()
@@ -101,12 +101,16 @@ class Worker:
 
 @contextlib.contextmanager
 def crew(
-    function: str, arguments: Sequence[Any], environments: Sequence[Mapping[str, str]], scratch: Path
+    function: str,
+    arguments: Sequence[Any],
+    environments: Sequence[Mapping[str, str]],
+    scratch: Path,
+    python: str = sys.executable,
 ) -> Iterator[list[Worker]]:
     """Workers that each call `module:function(heartbeat, *arguments)`. None outlives the block."""
     workers: list[Worker] = []
     try:
-        workers.extend(Worker(environ, scratch) for environ in environments)
+        workers.extend(Worker(environ, scratch, python) for environ in environments)
         for worker in workers:
             worker.assign(function, arguments)
         yield workers

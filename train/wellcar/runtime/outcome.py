@@ -20,8 +20,8 @@ from wellcar.journal.events import Status
 # SageMaker shows the first 1,024 characters of the failure file: the cause and its place must both fit.
 _CAUSE_CHARACTERS = 600
 _DETAIL_CHARACTERS = 16_000
-_LOST_PEER = re.compile(r"gloo|NCCL|Connection (reset|closed)|TCPStore|DistNetworkError|DistStoreError", re.IGNORECASE)
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(wellcar.__file__), "<")
+LOST_PEER = re.compile(r"gloo|NCCL|Connection (reset|closed)|TCPStore|DistNetworkError|DistStoreError", re.IGNORECASE)
+LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(wellcar.__file__), "<")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Outcome:
     stopped: bool = False
     secondary: bool = False
     """It may be only the echo of another rank's failure."""
+    shown: bool = False
+    """The details are a script's own output, which is in the log already."""
 
     @property
     def status(self) -> Status:
@@ -59,9 +61,9 @@ def explain(error: BaseException, folders: Sequence[Path] = ()) -> Outcome:
         advice = "Lower micro_batch_size or the inputs' size, set precision, or shard with --strategy fsdp"
         return Outcome(1, f"Out of memory. {advice}. {message}", details)
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)] or frames
     place = f" (in {own[-1].name}, {own[-1].filename}, line {own[-1].lineno})" if own else ""
-    echo = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(f"{name} {text}"))
+    echo = isinstance(error, RuntimeError) and bool(LOST_PEER.search(f"{name} {text}"))
     return Outcome(1, message + place, details, secondary=echo)
 
 
@@ -78,7 +80,7 @@ def explain_death(who: str, returncode: int, where: str, stack: str, oom_kills: 
             "lower batch_size, micro_batch_size or workers, or give the job more memory.",
         )
     frames = re.findall(r'File "(.+)", line (\d+) in (\S+)', stack.partition("Current thread")[2])
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    own = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames
     place = " (in {2}, {0}, line {1})".format(*own[0]) if own else ""
     name = f"{signal.strsignal(-returncode)} (signal {-returncode})"
     return Outcome(1, f"{who} crashed {where}: {name}{place}.", stack)
@@ -86,7 +88,7 @@ def explain_death(who: str, returncode: int, where: str, stack: str, oom_kills: 
 
 def report_failure(outcome: Outcome, file: Path | None) -> None:
     """On stderr, and in the failure file. The exit code does not depend on either."""
-    if outcome.details:
+    if outcome.details and not outcome.shown:
         console.write(outcome.details.rstrip())
     console.write(f"Error: {outcome.message}")
     if file is None:

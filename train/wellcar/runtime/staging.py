@@ -1,5 +1,6 @@
 """Turn a request into a Job: bring the data to this host, and settle the task, the identity and the folders."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +12,13 @@ from wellcar.job.code import local_modules
 from wellcar.job.errors import UserError
 from wellcar.job.identity import Identity, digest_channel, digest_code
 from wellcar.job.job import Job, Source
+from wellcar.job.project import project_files
 from wellcar.job.settings import Settings, affects_result
 from wellcar.job.values import canonical, literal, merge, unknown_setting, validate
 from wellcar.model.description import saved_task
 from wellcar.platforms.request import Request
 from wellcar.runtime.folders import choose_folders
+from wellcar.runtime.source import find_program, open_project
 from wellcar.storage import s3
 from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_file
 from wellcar.tasks.detect import detect_task
@@ -25,12 +28,18 @@ _MAIN_CHANNELS = ("train", "validation", "test", "init_from")
 
 def check_early(request: Request) -> None:
     """Find what mistakes can be found before any download."""
-    task = request.settings.task
+    settings, task = request.settings, request.settings.task
+    if settings.script:
+        if not settings.source_dir:
+            find_program("script", settings.script, None, None)
+        return
+    if settings.script_args:
+        raise UserError("The words after -- (script_args) are for a script, but there is none. Give --script FILE.")
     if task in BUILT_IN:
         validate(settings_class(task), request.values, optional=request.optional)
-    elif task:
+    elif task and not (settings.source_dir and ".py:" in task):
         task_file(task)
-    else:
+    elif not task:
         known = {name for task in BUILT_IN for name in settings_class(task).model_fields}
         allowed = known | request.optional | {f"no_{name}" for name in known}
         if unknown := [name for name in request.values if canonical(name) not in allowed]:
@@ -59,20 +68,61 @@ def fetch_channels(sources: Mapping[str, Source], scratch: Path) -> dict[str, Ch
 
 
 def build_job(request: Request, channels: Mapping[str, Channel], scratch: Path) -> Job:
+    """In the job's settings, `source_dir`, `script` and the file of `task` are absolute paths on this host."""
+    origin, root = _fetch_project(request, channels, scratch)
+    if request.settings.script:
+        return _script_job(request, channels, scratch, origin, root)
     channels = _with_warm_start(request, channels)
     for channel in channels.values():
         if channel.name in _MAIN_CHANNELS or not channel.path.exists():
             channel.check()
     task = request.settings.task or _infer_task(request, channels, scratch)
-    values = merge(request.values, {"task": task})
+    program, _, label = task.rpartition(":")
+    if program and not request.settings.task:
+        root = root or Path(program).parent  # A saved model keeps its task's project whole.
+    elif program and root:
+        found, root = find_program("task", program, root, request.settings.config)
+        task = f"{found}:{label}"
+    placed = {"task": task, **({"source_dir": str(root)} if root else {})}
+    values = merge(request.values, placed)
     if file := task_file(task):
-        settings, code = request.settings.model_copy(update={"task": task}), digest_code(local_modules(file))
+        settings = request.settings.model_copy(update=placed)
         given = {canonical(name): literal(value) for name, value in values.items()}
     else:
-        settings, code = validate(settings_class(task), values, optional=request.optional), ""
+        settings = validate(settings_class(task), values, optional=request.optional)
         given = settings.model_dump(mode="json", exclude_unset=True)
-    label = task.rpartition(":")[2]
-    identity = Identity(_recipe({**given, "task": label}), _digests(channels, [file, settings.config]), code)
+    data = _digests(channels, [file, settings.config, origin])
+    identity = Identity(_recipe({**given, "task": label}), data, _digest_program(file, settings, channels))
+    return _job(request, label, values, settings, channels, identity, scratch)
+
+
+def _script_job(
+    request: Request, channels: Mapping[str, Channel], scratch: Path, origin: Path | None, root: Path | None
+) -> Job:
+    file, root = find_program("script", str(request.settings.script), root, request.settings.config)
+    settings = request.settings.model_copy(update={"script": str(file), "source_dir": root and str(root)})
+    # A script reads its own host's shard, or its pipe. Neither can be compared between hosts.
+    apart = {name for name, source in request.sources.items() if source.sharded or source.piped}
+    whole = {name: channel for name, channel in channels.items() if name not in apart}
+    for channel in whole.values():
+        if not channel.path.exists():
+            channel.check()
+    given = {canonical(name): literal(value) for name, value in request.passed.items()}
+    recipe = _recipe(given) | {"script": file.name, "script_args": secrets.redact(settings.script_args or [])}
+    data = _digests(whole, [file, settings.config, origin])
+    identity = Identity(recipe, data, _digest_program(file, settings, channels))
+    return _job(request, file.stem, merge(request.values, request.passed), settings, channels, identity, scratch)
+
+
+def _job(
+    request: Request,
+    label: str,
+    values: Mapping[str, Any],
+    settings: Settings,
+    channels: Mapping[str, Channel],
+    identity: Identity,
+    scratch: Path,
+) -> Job:
     name = f"{settings.run_name or label.lower()}-{identity.fingerprint[:8]}"
     return Job(
         settings.run_name or request.platform.job_name or name,
@@ -86,6 +136,29 @@ def build_job(request: Request, channels: Mapping[str, Channel], scratch: Path) 
         request.optional,
         request.platform.attended,
     )
+
+
+def _fetch_project(request: Request, channels: Mapping[str, Channel], scratch: Path) -> tuple[Path | None, Path | None]:
+    """Where `source_dir` came from on this host, and its top folder."""
+    if not (location := request.settings.source_dir):
+        return None, None
+    # A job file has made the name a path, unless it lists that channel itself.
+    name = location if location in channels or os.path.exists(location) or "://" in location else Path(location).name
+    source = channels.get(name) or fetch_channels({"source_dir": Source(location)}, scratch / "project")["source_dir"]
+    origin, place = Path(os.path.abspath(source.path)), scratch / "source"
+    # AWS's toolkit unpacks into /opt/ml/code, and scripts have come to rely on it.
+    ml = request.platform.ml_folder
+    if ml and location == request.platform.program.get("source_dir") and os.access(ml, os.W_OK):
+        place = ml / "code"
+    return origin, open_project(origin, place)
+
+
+def _digest_program(file: Path | None, settings: Settings, channels: Mapping[str, Channel]) -> str:
+    files = {
+        *(local_modules(file) if file else ()),
+        *(project_files(settings, channels) if settings.source_dir else ()),
+    }
+    return digest_code(files) if files else ""
 
 
 def _with_warm_start(request: Request, channels: Mapping[str, Channel]) -> dict[str, Channel]:

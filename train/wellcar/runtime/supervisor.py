@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,10 +18,13 @@ from wellcar.runtime.crew import crew
 from wellcar.runtime.folders import check_writable, point_latest
 from wellcar.runtime.handover import adopt_checkpoints, find_checkpoints
 from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
+from wellcar.runtime.overlay import overlay
 from wellcar.runtime.peers import Peers
 from wellcar.runtime.ranks import check_gpus, count_processes, rank_environments
 from wellcar.runtime.record import FolderInUse, Record, say_what_differs
 from wellcar.runtime.reference import settings_help
+from wellcar.runtime.script.launch import prepare_launch, record_store, wants_ranks
+from wellcar.runtime.script.watch import ScriptWatch
 from wellcar.runtime.signals import Interrupted, Signals
 from wellcar.runtime.watch import Watch
 from wellcar.storage.store import FolderStore, open_store
@@ -75,17 +79,24 @@ class Supervisor:
         self.peers = Peers(request.cluster, request.settings)
         staging.check_early(request)
         gpus, self.driver = check_gpus(request.settings)
-        processes = count_processes(request.settings, request.cluster, gpus)
+        alone = request.settings.script and not wants_ranks(request)
+        processes = 1 if alone else count_processes(request.settings, request.cluster, gpus)
         scratch = tempfile.TemporaryDirectory(prefix="wellcar-", ignore_cleanup_errors=True)
         self.scratch = Path(self.cleanup.enter_context(scratch))
         job = self.job = self._stage(self._pooled(staging.fetch_channels(request.sources, self.scratch)))
         self._open(job)
-        return self._work("wellcar.runtime.training:train", [job], processes, f"fingerprint {job.identity.fingerprint}")
+        # AWS's toolkit installs a project that has a setup.py.
+        python = self.cleanup.enter_context(overlay(job, package="script" in request.platform.program))
+        signature = f"fingerprint {job.identity.fingerprint}"
+        if not job.settings.script:
+            return self._work("wellcar.runtime.training:train", [job], processes, signature, python)
+        launch = prepare_launch(request, job, python, failure_file(self.argv, os.environ, job.folders.output))
+        return self._work("wellcar.runtime.script.run:run_script", [job, launch], processes, signature)
 
     def _pooled(self, channels: dict[str, Channel]) -> dict[str, Channel]:
         """Where each host was given other files, every host gets them all."""
         shards = [channels[name] for name, source in self.request.sources.items() if source.sharded]
-        if not shards:
+        if not shards or self.request.settings.script:
             return channels
         outcome = self._work("wellcar.runtime.pooling:pool", [shards, self.scratch / "pooled"], 1, "sharded data")
         if outcome.code:
@@ -110,12 +121,12 @@ class Supervisor:
         if job.cluster.leads:
             check_writable("output_dir", folders.output)
             root = open_store(folders.checkpoints)
-            store = root.child(job.identity.fingerprint)
+            store = record_store(job) if job.settings.script else root.child(job.identity.fingerprint)
             self.record = Record(folders.output, store, job.settings)
             self.cleanup.callback(self.record.release)
             check_writable("model_dir", folders.model)
             latest = [FolderStore(str(folders.runs / "latest" / "checkpoints"))] if folders.runs else []
-            say_what_differs(job.identity, [root, *latest])
+            say_what_differs(job.identity, [] if job.settings.script else [root, *latest])
             self.record.open(job.name, job.identity, self.request.platform, folders.runs or folders.output)
             if folders.runs:
                 point_latest(folders.runs, folders.output)
@@ -125,13 +136,18 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 file.unlink()
 
-    def _work(self, function: str, arguments: Sequence[Any], processes: int, signature: str) -> Outcome:
+    def _work(
+        self, function: str, arguments: Sequence[Any], processes: int, signature: str, python: str = sys.executable
+    ) -> Outcome:
         request = self.request
         self.peers.gather(f"{signature}, {processes} processes", self._heed_peers)
         self.signals.interrupts = False
         environments = rank_environments(request.cluster, processes, self.peers, self.driver)
-        with crew(function, arguments, environments, self.scratch) as workers:
-            return Watch(workers, self.peers, self.signals, request.stop_timeout, request.settings.stall_timeout).run()
+        with crew(function, arguments, environments, self.scratch, python) as workers:
+            watched = (workers, self.peers, self.signals, request.stop_timeout, request.settings.stall_timeout)
+            if request.settings.script:
+                return ScriptWatch(*watched, leads=request.cluster.leads).run()
+            return Watch(*watched).run()
 
     def _heed_peers(self) -> None:
         if number := self.peers.stop():
@@ -142,16 +158,17 @@ class Supervisor:
 
     def _end(self, outcome: Outcome) -> None:
         if hasattr(self, "peers"):
-            self.peers.tell(
-                code=outcome.code, message=outcome.message[:1000], stop=outcome.stopped and outcome.code - 128
-            )
+            stop = outcome.stopped and (self.signals.number or outcome.code - 128)
+            self.peers.tell(code=outcome.code, message=outcome.message[:1000], stop=stop)
         if outcome.status == "failed":
             report_failure(outcome, self.failure)
         elif outcome.stopped:
-            console.say(f"{outcome.message} Run the same command again to go on.")
+            script = hasattr(self, "request") and self.request.settings.script
+            console.say(outcome.message + ("" if script else " Run the same command again to go on."))
         if self.record and self.job:
             if outcome.status == "finished":
-                console.say(f"Model: {self.job.folders.model}")
+                if any(self.job.folders.model.glob("*")):
+                    console.say(f"Model: {self.job.folders.model}")
                 console.say(f"Report: {self.job.folders.output / 'report.html'}")
             self.record.close(outcome)
             # A signal now cuts short the wait for the trackers, and changes nothing else.

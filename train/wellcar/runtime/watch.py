@@ -82,12 +82,16 @@ class Watch:
             self._signalled = time.monotonic()
             for worker in self.workers:
                 if worker.phase >= Phase.JOINING_OTHER_RANKS:
-                    worker.send(signal.SIGTERM)
+                    worker.send(self._stop_signal())
         if left < self.stop_timeout / 2 and all(worker.phase == Phase.FIRST_STEP for worker in self.workers):
             return stopped_by(self.signals.number)  # It may compile for minutes, and there is nothing new to save.
         # What is kept back is for the stacks, the failure file and the run's status.
-        if left > min(self.stop_timeout / 4, 1.5):
-            return None
+        return None if left > min(self.stop_timeout / 4, 1.5) else self._overrun()
+
+    def _stop_signal(self) -> int:
+        return signal.SIGTERM
+
+    def _overrun(self) -> Outcome:
         return Outcome(
             1,
             f"The job did not stop within stop_timeout ({self.stop_timeout:g} s). {self._places()} "
@@ -100,7 +104,7 @@ class Watch:
         idle = min([self._idle, *(word.idle for word in self.peers.others.values() if word.code is None)])
         return self._stall() if 0 < self.stall_timeout < idle else None
 
-    def _stall(self) -> Outcome:
+    def _stall(self) -> Outcome | None:
         return Outcome(
             1,
             f"No progress for {self.stall_timeout:g} s. {self._places()} "

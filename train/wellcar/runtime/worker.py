@@ -39,7 +39,8 @@ def main(descriptor: int, folder: Path) -> None:
     module, _, name = function.partition(":")
     try:
         # An optimizer's first step imports torch._dynamo, which is as large as torch itself.
-        outcome = getattr(import_quickly("torch._dynamo", module), name)(heartbeat, *arguments)
+        heavy = () if isinstance(job, Job) and job.settings.script else ("torch._dynamo",)
+        outcome = getattr(import_quickly(*heavy, module), name)(heartbeat, *arguments)
     except BaseException as error:
         outcome = explain(error, folders)
     heartbeat.leave(dataclasses.asdict(outcome))
