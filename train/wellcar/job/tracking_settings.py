@@ -62,3 +62,9 @@ class TrackingSettings(Model):
         if not all(name.strip() and equals for name, equals, _ in pairs):
             raise ValueError("give a mapping, or pairs such as team=vision,stage=dev")
         return {name.strip(): text.strip() for name, _, text in pairs}
+
+
+def without_idle_tracking(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the tracking settings that are at their defaults: they say nothing about a run."""
+    fields = TrackingSettings.model_fields
+    return {name: value for name, value in params.items() if name not in fields or value != fields[name].default}

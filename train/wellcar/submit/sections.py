@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from wellcar.job.errors import UserError
-from wellcar.job.settings import seconds
+from wellcar.job.values import seconds
 
 
 class Section(BaseModel):
