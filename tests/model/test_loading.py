@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import wellcar
-from support.saved_models import assert_same_rows, pack, save_line
+from support.saved_models import LINE, assert_same_rows, pack, save_line, save_untrained
 
 
 def test_every_form_of_the_same_rows_gives_the_same_answer(trained, wine):
@@ -48,6 +48,17 @@ def test_two_models_keep_their_own_modules_of_the_same_name(line, tmp_path):
     mine = sys.modules["line_offset"]
     assert [wellcar.load(folder).predict([0])["prediction"][0] for folder in (line, other)] == [1, 100]
     assert sys.modules["line_offset"] is mine
+
+
+def test_a_task_deep_in_a_source_dir_is_saved_with_its_project(tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    (project / "tasks").mkdir(parents=True)
+    (project / "tasks" / "deep.py").write_text(LINE.replace("line_offset", "top_offset"))
+    (project / "top_offset.py").write_text("OFFSET = 5\n")
+    monkeypatch.syspath_prepend(project)
+    model = save_untrained(f"{project}/tasks/deep.py:Signed", tmp_path, source_dir=str(project))
+    shutil.rmtree(project)
+    assert wellcar.load(model).predict([1])["prediction"].tolist() == [7]
 
 
 def test_settings_come_back_as_saved_unless_replaced_and_secrets_are_not_saved(tmp_path):

@@ -1,7 +1,6 @@
 """Write a model folder. `model.json` goes last, so a folder that has it is whole."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from torch import nn
 
 from wellcar import __version__
 from wellcar.engine.task import Task
-from wellcar.job.code import local_modules
+from wellcar.job.project import keep_task
 from wellcar.job.secrets import redact
 from wellcar.job.settings import affects_result
 from wellcar.model.description import DESCRIPTION, FORMAT_VERSION, MLMODEL, WEIGHTS
@@ -41,7 +40,7 @@ def write_model(
         "format_version": FORMAT_VERSION,
         "wellcar_version": __version__,
         "complete": complete,
-        "task": settings["task"] and _keep_code(settings["task"], folder),
+        "task": settings["task"] and _keep_code(task, folder),
         "model_class": type(model).__name__,
         "settings": redact({name: value for name, value in settings.items() if name != "task" and _kept(name)}),
         "metrics": dict(metrics),
@@ -57,14 +56,9 @@ def _kept(setting: str) -> bool:
     return affects_result(setting) or setting in ("epochs", "max_steps")
 
 
-def _keep_code(task: str, folder: Path) -> str:
+def _keep_code(task: Task, folder: Path) -> str:
     """Copy a user's task into the folder, and return its name as seen from there."""
-    file = task_file(task)
+    file, name = task_file(task.settings.task), str(task.settings.task).rpartition(":")[2]
     if file is None:
-        return task
-    for module in local_modules(file):
-        copy = folder / TASK_CODE / module.relative_to(file.parent)
-        if copy.resolve() != module.resolve():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(module, copy)
-    return f"{TASK_CODE}/{file.name}:{task.rpartition(':')[2]}"
+        return name
+    return f"{TASK_CODE}/{keep_task(file, name, task.settings, task.channels, folder / TASK_CODE)}:{name}"

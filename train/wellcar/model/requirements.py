@@ -23,7 +23,7 @@ def requirements(task: str, code: Path) -> list[str]:
 
 def _outside_imports(code: Path) -> list[str]:
     imported = {name for file in code.rglob("*.py") for name in _imports(file)}
-    local = {path.stem for path in code.glob("*")}
+    local = {path.stem for path in code.rglob("*") if path.is_dir() or path.suffix == ".py"}
     return sorted(imported - local - sys.stdlib_module_names - {"wellcar"})
 
 

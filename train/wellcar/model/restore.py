@@ -89,7 +89,8 @@ def _own_modules(file: Path | None) -> Iterator[None]:
     if file is None:
         yield
         return
-    names = {path.stem for path in file.parent.iterdir()} - sys.stdlib_module_names - {"wellcar", "__main__"}
+    tops = {Path(path.relative_to(file.parent).parts[0]).stem for path in file.parent.rglob("*.py")}
+    names = tops - sys.stdlib_module_names - {"wellcar", "__main__"}
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
     sys.path.insert(0, str(file.parent))
     try:
