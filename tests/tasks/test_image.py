@@ -200,6 +200,15 @@ def test_each_augmentation_varies_by_image_and_follows_the_seed(kind):
     assert augment(images.to("meta"), [kind]).shape == images.shape
 
 
+def test_grey_images_reach_the_convolutions_in_the_fast_layout(tmp_path):
+    np.savez(tmp_path / "a.npz", PIXELS[..., 0], LABELS)
+    task = prepared("image", tmp_path, {"train": tmp_path / "a.npz"})
+    model, strides = task.model(), []
+    model.features[0].register_forward_hook(lambda layer, inputs, output: strides.append(output.stride(1)))
+    task.loss(model, task.datasets()["train"].take(torch.arange(4)))
+    assert strides == [1]
+
+
 def test_a_flip_and_a_shift_move_whole_pixels():
     image = torch.tensor(np.tile(PIXELS[0], (2, 2, 1))).permute(2, 0, 1).float()
     forms = [form.roll((y, x), (1, 2)) for form in (image, image.flip(2)) for y in (-1, 0, 1) for x in (-1, 0, 1)]

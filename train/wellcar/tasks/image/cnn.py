@@ -1,14 +1,16 @@
 """A small convolutional network, for small images and for training from nothing."""
 
+import torch
 from torch import nn
 
 from wellcar.data.images import Shape
 
 
-class SmallCNN(nn.Sequential):
+class SmallCNN(nn.Module):
     """Convolutions that halve the image until it is at most 4 pixels across, then two linear layers."""
 
     def __init__(self, shape: Shape, classes: int) -> None:
+        super().__init__()
         channels, height, width = shape
         layers: list[nn.Module] = []
         features = 32
@@ -18,8 +20,8 @@ class SmallCNN(nn.Sequential):
             channels, features = features, min(2 * features, 256)
             if halve:
                 height, width = -(-height // 2), -(-width // 2)
-        super().__init__(
-            *layers,
+        self.features = nn.Sequential(*layers)
+        self.head = nn.Sequential(
             nn.Flatten(),
             nn.Dropout(0.2),
             nn.Linear(channels * height * width, 256),
@@ -27,6 +29,10 @@ class SmallCNN(nn.Sequential):
             nn.Dropout(0.2),
             nn.Linear(256, classes),
         )
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.head(self.features(images))
+        return logits
 
 
 def _block(inputs: int, outputs: int, halve: bool) -> nn.Module:

@@ -81,7 +81,7 @@ class ImageTask(ClassifierTask):
             "augment": ["crop", "flip"] if timm else ["shift"],
             "batch_size": batch_size,
             # Small data gets more epochs, to make up a useful number of steps.
-            "epochs": min(20 if tuning else 40, max(5 if tuning else 8, steps * batch_size // images)),
+            "epochs": min(20 if tuning else 40, max(5 if tuning else 6, steps * batch_size // images)),
             "lr": 1e-4 if delicate else 1e-3 if timm else 3e-3,
             "weight_decay": 0.05,
             "schedule": "linear",
@@ -147,7 +147,8 @@ class ImageTask(ClassifierTask):
         if self._scaling.device != images.device:
             self._scaling = self._scaling.to(images.device)
         # Convolutions follow their input's layout, and are faster in this one on CPUs and GPUs alike.
-        return ((images - self._scaling[0]) / self._scaling[1]).contiguous(memory_format=torch.channels_last)
+        # `contiguous` would leave grey images as they are.
+        return ((images - self._scaling[0]) / self._scaling[1]).clone(memory_format=torch.channels_last)
 
     @cached_property
     def _scaling(self) -> torch.Tensor:
