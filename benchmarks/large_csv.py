@@ -19,6 +19,18 @@ import pyarrow as pa
 import pyarrow.csv
 
 ROWS_AT_A_TIME = 50_000
+# A whole job goes on to copy the encoded table into memory, if there is plenty.
+LOAD_ONLY = """
+import pathlib, sys, tempfile, wellcar
+from wellcar.engine.task import build_task
+from wellcar.tasks.tabular.task import TabularTask
+
+with tempfile.TemporaryDirectory() as scratch:
+    train = wellcar.Channel("train", pathlib.Path(sys.argv[1]))
+    task = build_task(TabularTask, TabularTask.Settings(target="label"), {"train": train}, pathlib.Path(scratch))
+    task.state = task.prepare(train)
+    task.datasets()
+"""
 
 
 def generate(path, megabytes):
@@ -76,6 +88,7 @@ def load(folder, sizes):
         train = f"--target label --max_steps 1 --trackers none --train {path} --output_dir {folder / str(megabytes)}"
         commands = {
             "pyarrow.csv.read_csv": ["-c", "import sys, pyarrow.csv; pyarrow.csv.read_csv(sys.argv[1])", path],
+            "wellcar, loading": ["-c", LOAD_ONLY, path],
             "wellcar, a job of one step": ["-m", "wellcar", "train", *train.split()],
         }
         for name, arguments in commands.items():

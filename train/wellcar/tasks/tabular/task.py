@@ -43,7 +43,7 @@ class TabularTask(Task):
         steps = math.ceil(rows / batch_size)
         return {
             "batch_size": batch_size,
-            "epochs": min(200, max(10, 5000 // steps)),
+            "epochs": min(100, max(10, 5000 // steps)),
             "patience": min(30, max(3, 1000 // steps)),
             "weight_decay": 0.01,
             # So small a network gains nothing from bf16, which would round a regression to three digits.
