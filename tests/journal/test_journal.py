@@ -3,8 +3,7 @@ import sys
 
 import pytest
 
-from wellcar.job.errors import UserError
-from wellcar.journal.facts import Facts
+from wellcar.journal.facts import Facts, LaterFormatError
 from wellcar.journal.flatten import flatten
 from wellcar.journal.reader import history, tail
 from wellcar.journal.writer import Journal
@@ -55,7 +54,7 @@ def test_facts_are_those_of_the_last_run_and_its_latest_attempt(journal):
 
 def test_a_later_format_is_refused(journal):
     journal.append("start", run="r", format_version=99)
-    with pytest.raises(UserError, match="later wellcar"):
+    with pytest.raises(LaterFormatError, match="later wellcar"):
         Facts().read(journal.path)
 
 

@@ -88,7 +88,7 @@ def test_any_finite_values_are_drawn_inside_the_frame(values, from_zero):
     for step, value in enumerate(values):
         series.add(step, value)
     plot = curves("title", {"name": series}, [], len(values), from_zero)
-    assert 1 <= len(plot.y.ticks) <= 7
+    assert 1 <= len(plot.y.ticks) <= 8
     assert all(TOP <= y <= BOTTOM for _, y, _ in plot.lines[0].dots)
 
 

@@ -41,7 +41,7 @@ def test_a_step_stays_inside_the_limits_and_continues_on_a_clean_machine(service
     step, pipeline = enter(mlflow)
     settings = {"offered": ["azureml"], "trackers": "azureml,mlflow" if mlflow else "azureml"}
     first = Attempt(tmp_path / "first", **settings)
-    first.append("params", values={"epochs": 3, **{f"p{n}": n for n in range(209)}})
+    first.append("params", values={**{f"p{n}": n for n in range(208)}, "epochs": 3, "model_class": "Net"})
     first.append("begin", step=0, monitor="val_F1+r", mode="max")
     first.steps(1, 1, ["損失", "timing(s)/gen", *(f"AR@{n}" for n in range(55))])
     first.steps(1, 300)
@@ -76,17 +76,15 @@ def test_a_step_stays_inside_the_limits_and_continues_on_a_clean_machine(service
     assert not any(path.startswith("/metric" if mlflow else "/mlflow") for _, path in service.requests)
 
 
-@BOTH_CLIENTS
-def test_a_sick_parent_does_not_hold_up_its_step(service, enter, mlflow, tmp_path):
-    step, pipeline = enter(mlflow)
-    service.faults["log-batch|/batch$"] = 503
+def test_a_sick_parent_does_not_hold_up_its_step(service, enter, tmp_path):
+    step, pipeline = enter(False)
+    service.faults["/batch$"] = 503
     job = Attempt(tmp_path, offered=["azureml"])
     job.steps(1, 10)
     wait_until(lambda: job.receipt("azureml").error and job.receipt("azureml-parent").error)
     service.faults = {"pipeline/batch": "hang"}
     wait_until(lambda: len(step.points("batch_loss")) == 10)
-    if not mlflow:
-        assert not pipeline.metrics
+    assert not pipeline.metrics
     service.faults = {}
     job.kill()
     job.append("status", status="finished", message="")

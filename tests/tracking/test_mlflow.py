@@ -174,3 +174,15 @@ def test_sync_mends_the_embedded_store_after_a_move_and_rebuilds_a_lost_one(tmp_
     check()
     (moved / "mlflow.db").unlink()
     check()
+
+
+def test_a_sagemaker_arn_is_reached_with_signed_requests(server, on_server, tmp_path, monkeypatch):
+    arn = "arn:aws:sagemaker:us-east-1:123456789012:mlflow-tracking-server/team"
+    with Proxy(server) as proxy:
+        monkeypatch.setenv("SAGEMAKER_MLFLOW_CUSTOM_ENDPOINT", proxy.uri)
+        job = Attempt(tmp_path, **{**on_server, "mlflow_uri": arn})
+        job.steps(1, 3)
+        assert job.end()
+    (run,) = runs(server.client, on_server["experiment"])
+    assert points(server.client, run.info.run_id, "batch_loss") == each_once(1, 3)
+    assert all(headers["Authorization"].startswith("AWS4-HMAC-SHA256") for _, _, headers in proxy.requests)

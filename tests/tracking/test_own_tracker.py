@@ -2,9 +2,10 @@ import json
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-from support.jobs import ROOT
+from support.jobs import ROOT, wait_until
 from support.journals import Attempt
 from wellcar.cli import main
 
@@ -79,3 +80,15 @@ def test_memory_does_not_grow_with_the_number_of_points():
     command = [sys.executable, ROOT / "benchmarks/million_points.py", "--points", "150000", "--tracker", "count"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_courier_that_dies_is_replaced_before_the_job_ends(tmp_path):
+    job = Attempt(tmp_path, trackers="mine.py:Lines")
+    job.steps(1, 5)
+    wait_until(lambda: job.receipt("Lines").sent >= 5)
+    (courier,) = [child for child in psutil.Process().children() if child.cmdline()[-1:] == ["Lines"]]
+    courier.kill()
+    wait_until(lambda: courier.status() == psutil.STATUS_ZOMBIE and courier.num_threads() == 1)
+    job.steps(6, 9)
+    assert job.end()
+    assert [step for batch in batches(tmp_path) for step in batch] == list(range(1, 10))

@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from wellcar.job.errors import UserError
 from wellcar.journal.events import FORMAT_VERSION, Event
 from wellcar.journal.flatten import flatten
 from wellcar.journal.reader import tail
+
+
+class LaterFormatError(ValueError):
+    """The message says what to do."""
 
 
 @dataclass
@@ -18,7 +21,6 @@ class Facts:
     """How the latest attempt ended, if it has."""
     params: dict[str, Any] = field(default_factory=dict)
     """Flat, each with its latest value."""
-    first_params: dict[str, Any] = field(default_factory=dict)
     tags: dict[str, Any] = field(default_factory=dict)
     artifacts: dict[str, Event] = field(default_factory=dict)
     """The latest event for each path."""
@@ -36,7 +38,7 @@ class Facts:
         match item["kind"]:
             case "start":
                 if item.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-                    raise UserError(f"{path} was written by a later wellcar. Run: pip install --upgrade wellcar")
+                    raise LaterFormatError(f"{path} was written by a later wellcar. Run: pip install --upgrade wellcar")
                 if self.starts and self.starts[0]["run"] != item["run"]:
                     vars(self).update(vars(Facts(origin=self.offset)))
                 self.starts.append(item)
@@ -47,7 +49,6 @@ class Facts:
                 self.status = item
             case "params":
                 self.params |= flatten(item["values"])
-                self.first_params = self.params | self.first_params
             case "tags":
                 self.tags |= flatten(item["values"])
             case "artifact":

@@ -8,6 +8,7 @@ from typing import Any
 from wellcar.job import console
 from wellcar.job.secrets import scrub
 from wellcar.job.settings import Settings, affects_result
+from wellcar.job.tracking_settings import without_idle_tracking
 from wellcar.report import plots
 from wellcar.report.numbers import duration, figure
 from wellcar.report.series import Series
@@ -49,8 +50,8 @@ def _render(summary: Summary) -> str:
     environment.filters |= {"figure": figure, "duration": duration, "clock": _clock}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     learning, speed = _curves(summary)
-    params = summary.facts.params
-    recipe = {name: value for name, value in params.items() if value is not None and _is_recipe(name)}
+    params = {name: value for name, value in without_idle_tracking(summary.facts.params).items() if value is not None}
+    recipe = {name: value for name, value in params.items() if _is_recipe(name)}
     return template.render(
         run=summary,
         start=summary.facts.starts[-1],
@@ -61,7 +62,7 @@ def _render(summary: Summary) -> str:
         phases=_phases(summary),
         charts=_charts(summary),
         recipe=recipe,
-        others={name: value for name, value in params.items() if value is not None and name not in recipe},
+        others={name: value for name, value in params.items() if name not in recipe},
         box=plots,
     )
 
@@ -88,6 +89,9 @@ def _curves(summary: Summary) -> tuple[list[plots.Plot], list[plots.Plot]]:
     for name, series in summary.series.items():
         constant = len({bucket.mean for bucket in series.buckets}) == 1
         topic = name.removeprefix("val_").removeprefix("batch_").partition("_group")[0]
+        first = summary.series.get(name.partition("_group")[0], series)
+        if first is not series and first == series:
+            continue  # A parameter group that follows the first one.
         if name not in _UNPLOTTED and not (series.scope == "step" and constant and topic not in ("lr", "loss")):
             groups.setdefault(topic, {})[name] = series
     restarts = [attempt.first_step for attempt in summary.attempts[1:] if attempt.first_step is not None]
@@ -115,7 +119,7 @@ def _phases(summary: Summary) -> list[tuple[str, float, float]]:
 
 
 def _charts(summary: Summary) -> list[dict[str, Any]]:
-    found = []
+    found: list[dict[str, Any]] = []
     for name, chart in summary.charts.items():
         # A user's task draws these, and a malformed one must not cost the whole page.
         with contextlib.suppress(LookupError, TypeError, ValueError):

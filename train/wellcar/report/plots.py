@@ -34,7 +34,7 @@ class Axis:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        rough = max((self.high - self.low) / 5, self.whole)
+        rough = max((self.high - self.low) / 6, self.whole)
         unit = 10.0 ** math.floor(math.log10(rough))
         gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * 0.999)
         values = [index * gap for index in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]

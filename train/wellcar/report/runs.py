@@ -13,6 +13,7 @@ from wellcar.job.errors import UserError
 from wellcar.job.settings import affects_result
 from wellcar.job.values import unknown_setting
 from wellcar.journal.events import FILE_NAME
+from wellcar.journal.facts import LaterFormatError
 from wellcar.report.numbers import duration, figure
 from wellcar.report.summary import summarise
 
@@ -71,7 +72,7 @@ def _find(places: Sequence[Path]) -> list[Row]:
 def _read(folder: Path) -> Row | None:
     try:
         run = summarise(folder)
-    except (OSError, UserError) as error:
+    except (OSError, LaterFormatError) as error:
         console.warn(f"Leaving out {folder}: {error}")
         return None
     if not run.attempts:

@@ -46,6 +46,7 @@ class Limits:
         self._metric_name = metric_name
         self._metrics = Quota("metric names", METRIC_NAMES, metrics, warn)
         self._params = Quota("params", PARAMS, params, warn)
+        self._params.reserved.update(("epochs", "model_class"))
         self._tags = Quota("tags", TAGS, tags, warn)
         self._tags.reserved.update(STATUS_TAGS)
         self.monitor("not known yet")

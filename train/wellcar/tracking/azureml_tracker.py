@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.job.errors import UserError
+from wellcar.job.imports import import_quickly
 from wellcar.tracking import azureml_limits, system
 from wellcar.tracking.names import fitted, legal
 from wellcar.tracking.tracker import Point, Tracker
@@ -46,12 +47,12 @@ class _Metrics(Tracker):
             )
         # The courier tries again itself. The client's own pauses last minutes.
         os.environ["AZUREML_DEFAULT_RETRIES"] = "0"
-        from azureml.core import Run
-
-        return Run.get_context(allow_offline=False)
+        return import_quickly("azureml.core").Run.get_context(allow_offline=False)
 
     def _adopt(self, target: Any) -> None:
         if target is not None:
+            if self.run.live is None:
+                _client(target)._client.config.retry_policy.retries = 0
             pairs = [list(getattr(target, name, None) or ()) for name in ("properties", "tags")]
             self._limits = azureml_limits.Limits(_names(target), pairs[0], pairs[1], legal, self.run.warn)
         self._target = target
@@ -161,7 +162,7 @@ def _post(run: Any, points: Sequence[Point]) -> list[str]:
         for name, values in series.items()
     ]
     batch = models.BatchMetricV2Dto(values=metrics, report_errors=True)
-    reply = client._execute_with_workspace_run_arguments(client._client.metric.post_run_metrics, batch, retries=0)
+    reply = client._execute_with_workspace_run_arguments(client._client.metric.post_run_metrics, batch)
     return [item.error_response.error.message for item in getattr(reply, "errors", None) or ()]
 
 

@@ -1,5 +1,6 @@
 """Deliver one journal to one tracker, trying again until told to stop."""
 
+import contextlib
 import functools
 import json
 import random
@@ -12,7 +13,7 @@ from typing import Any
 
 from wellcar.job.errors import UserError
 from wellcar.job.secrets import redact, scrub
-from wellcar.job.tracking_settings import TrackingSettings
+from wellcar.job.tracking_settings import TrackingSettings, without_idle_tracking
 from wellcar.journal.facts import Facts
 from wellcar.journal.flatten import flatten
 from wellcar.tracking.backlog import Backlog, Batch
@@ -23,6 +24,7 @@ from wellcar.tracking.tracker import RunInfo, Tracker
 
 _POLL_SECONDS = 2.0
 _LONGEST_PAUSE = 15.0
+_TRIES_LATER = 5
 _TURN_SECONDS = 2.0
 _ABANDONED = "The job ended without a word: its process was killed, or its machine went away."
 
@@ -48,6 +50,7 @@ class Courier:
         self._tracker: Tracker | None = None
         self._backlog: Backlog | None = None
         self._batch: Batch | None = None
+        self._resumed = False
         self._cursor = (0, 0)
         self._uploaded: dict[str, int] = {}
         self._told: dict[str, Any] = {}
@@ -56,21 +59,23 @@ class Courier:
     def run(self) -> None:
         failures = 0
         while not self.stopped.is_set():
-            last = self.finishing.is_set()
+            last, sent = self.finishing.is_set(), self.receipt.sent
             self._errors.clear()
             caught_up = self._turn()
             if last and caught_up and not self._errors and self._attempt(self._close):
                 self.receipt.complete_at = self.facts.offset
             self.receipt.error = _describe(self._errors[0]) if self._errors else ""
             self._save()
-            if last and caught_up and all(map(self._is_refusal, self._errors)):
+            failures = 0 if not self._errors else 1 if self.receipt.sent > sent else failures + 1
+            hopeless = all(map(self._is_refusal, self._errors)) or (self.later and failures >= _TRIES_LATER)
+            if last and caught_up and hopeless:
                 if self._errors and self._backlog:
                     self._attempt(self._close)
                 return
-            failures = failures + 1 if self._errors else 0
             pause = min(_LONGEST_PAUSE, 2 ** min(failures, 8) / 2) * random.uniform(0.5, 1)
             if last:
-                self.stopped.wait(min(pause, 1.0) if failures else 0)
+                # A job that waits is being billed, so it looks often.
+                self.stopped.wait(min(pause, _LONGEST_PAUSE if self.later else 2.0) if failures else 0)
             elif caught_up:
                 self.finishing.wait(pause if failures else _POLL_SECONDS)
 
@@ -85,7 +90,7 @@ class Courier:
         assert self._tracker
         tracker = self._tracker
         self._attempt(lambda: self._tell("tags", self._tags(), tracker.log_tags))
-        self._attempt(lambda: self._tell("params", self._params(), tracker.log_params))
+        self._attempt(lambda: self._tell("params", without_idle_tracking(self.facts.params), tracker.log_params))
         caught_up = not self._attempt(self._send_points) or self._batch is None
         # The status goes before a long backlog or a large model can use up the deadline.
         self._attempt(self._send_status)
@@ -109,18 +114,18 @@ class Courier:
         if self._backlog:
             return
         first, latest = self.facts.starts[0], self.facts.starts[-1]
-        resumed = self.later or len(self.facts.starts) > 1
         if self._tracker is None:
             self._load_receipt()
+            self._resumed = self.later or len(self.facts.starts) > 1 or bool(self.receipt.details)
             name = self.settings.run_name or latest["name"]
-            about = (first["run"], name, first["time"], resumed, self.output, self.settings, self.warn)
+            about = (first["run"], name, first["time"], self._resumed, self.output, self.settings, self.warn)
             self._tracker = make_tracker(self.name, RunInfo(*about, self.options, self.live))
         tracker, receipt = self._tracker, self.receipt
         details = {name: scrub(str(value)) for name, value in (tracker.open() or {}).items()}
         if details.get("run_id") != receipt.details.get("run_id"):
             receipt.points, receipt.offset, receipt.attempt, receipt.held, receipt.uploaded = 0, 0, 0, {}, {}
         receipt.details = details
-        if resumed and (receipt.attempt != latest["time"] or tracker.buffers):
+        if self._resumed and (receipt.attempt != latest["time"] or tracker.buffers):
             receipt.held = dict(tracker.held())
         receipt.attempt = latest["time"]
         self._cursor, self._uploaded = (receipt.points, receipt.offset), dict(receipt.uploaded)
@@ -146,12 +151,6 @@ class Courier:
         monitor = (self.facts.begin or {}).get("monitor")
         tags = {"monitor": monitor} | flatten(redact(self.settings.tags or {})) | self.facts.tags
         return {name: text(value) for name, value in tags.items() if value is not None}
-
-    def _params(self) -> dict[str, Any]:
-        """Without the tracking settings that were left alone, which would only use up the tracker's places."""
-        known = TrackingSettings.model_fields
-        params = self.facts.params.items()
-        return {name: value for name, value in params if name not in known or value != known[name].default}
 
     def _send_points(self) -> None:
         """Leaves a batch in hand if its time runs out before the backlog does."""
@@ -212,7 +211,8 @@ class Courier:
         self._save()
 
     def _save(self) -> None:
-        if self.receipt.run or self.receipt.error:
+        # A full disk is no reason to stop delivering.
+        with contextlib.suppress(OSError):
             self.receipt.checksum = checksum(self.journal, self.receipt.offset)
             write_receipt(self.output, self.name, self.receipt)
 

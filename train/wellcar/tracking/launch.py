@@ -88,9 +88,11 @@ class Relay:
         except KeyboardInterrupt:
             console.say("Not waiting for the trackers any longer.")
         finally:
+            late = {name for name, courier in self._couriers.items() if courier.running()}
             for courier in self._couriers.values():
                 courier.stop()
-        return all([self._conclude(name) for name in self._couriers])  # noqa: C419
+        complete = [self._conclude(name, name in late) for name in self._couriers]
+        return all(complete)
 
     def receipts(self) -> dict[str, Receipt]:
         """What this relay's couriers have reported."""
@@ -162,14 +164,14 @@ class Relay:
                 console.say(f"Waiting up to {until - now:.0f} s more for {' and '.join(map(title, waiting))}.")
             time.sleep(0.02)
 
-    def _conclude(self, name: str) -> bool:
+    def _conclude(self, name: str, late: bool) -> bool:
         self._pass_on(errors=False)
         receipt = self.receipts().get(name) or Receipt()
         if link := receipt.details.get("link"):
             console.say(f"{title(name)}: {link}")
         if receipt.complete_at is not None:
             return True
-        cause = receipt.error or "it did not finish in time"
+        cause = receipt.error or ("it did not finish in time" if late else "the relay ended without saying why")
         console.warn(f"{title(name)} has not confirmed {self._missing(name, receipt)}: {cause}. {self._advice(name)}")
         return False
 

@@ -9,6 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from wellcar.job.errors import UserError
+from wellcar.job.imports import import_quickly
+
 DATABASE = "mlflow.db"
 ARTIFACTS = "mlartifacts"
 _PATHS = {
@@ -23,8 +26,7 @@ def connect(uri: str, retries: int = 0) -> Any:
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = str(retries)
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "60")
-    import mlflow
-
+    mlflow = import_quickly("mlflow")
     # Once sagemaker-mlflow is installed, it warns on every request to any other server.
     logging.getLogger("mlflow.tracking.request_header.registry").setLevel(logging.ERROR)
     mlflow.set_tracking_uri(uri)  # Artifact stores and plugins look here, not at the client.
@@ -38,7 +40,12 @@ def connect_embedded(folder: Path) -> Any:
     if not database.exists():
         _create(database)
     os.chdir(folder)
-    _follow_move(database, (folder / ARTIFACTS).as_uri())
+    try:
+        _follow_move(database, (folder / ARTIFACTS).as_uri())
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise
+        raise UserError(f"cannot use {database}: {error}. Move it away, and wellcar sync makes a new one") from None
     os.environ.pop("MLFLOW_REGISTRY_URI", None)
     return connect(f"sqlite:///{DATABASE}")
 

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from wellcar.job.errors import UserError
-from wellcar.job.secrets import HIDDEN, scrub
+from wellcar.job.secrets import HIDDEN
 from wellcar.tracking import azureml_limits, mlflow_client, system
 from wellcar.tracking.mlflow_parent import CHILD_OF, PARENT_TAG, nest_by_name, parent_by_id
 from wellcar.tracking.names import fitted, legal
@@ -97,8 +98,10 @@ class MlflowTracker(Tracker):
             self._client.set_terminated(self._id, status.upper(), time)
 
     def is_refusal(self, error: Exception) -> bool:
-        damaged = self._store is not None and type(error).__name__ in ("DatabaseError", "PermissionError")
-        return damaged or mlflow_client.is_refusal(error) or super().is_refusal(error)
+        # A store on this disk that will not open, being another version's for one, will not open later either.
+        local = not re.match(r"(?!sqlite|file)[\w+-]+:", self.run.options.get("uri", ""))
+        unusable = local and self._client is None and "locked" not in str(error)
+        return unusable or mlflow_client.is_refusal(error) or super().is_refusal(error)
 
     def _connect(self) -> Any:
         if self._store:
@@ -106,7 +109,8 @@ class MlflowTracker(Tracker):
         uri = self.run.options["uri"]
         if HIDDEN in uri:
             given = (mlflow_uri(self.run.settings), os.environ.get("MLFLOW_TRACKING_URI"))
-            whole = [item for item in given if item and HIDDEN not in item and scrub(item) == uri]
+            pattern = ".+".join(map(re.escape, uri.split(HIDDEN)))
+            whole = [item for item in given if item and HIDDEN not in item and re.fullmatch(pattern, item)]
             if not whole:
                 raise UserError(f"the journal does not keep the password of {uri}. Set MLFLOW_TRACKING_URI")
             uri = whole[0]

@@ -36,26 +36,21 @@ class CourierProcess:
         session: str,
         later: bool,
     ) -> None:
-        # -P keeps a `wandb` or `mlflow` folder in the working directory from standing in for the client.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[2]), name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL if is_built_in(name) else 2,
-            stderr=subprocess.DEVNULL if is_built_in(name) else 2,
-            bufsize=0,
-            start_new_session=True,
-        )
-        order = {
+        self._name = name
+        self._order = {
             "courier": {"name": name, "options": options, "session": session, "later": later},
             "journal": str(journal),
             "settings": settings.model_dump(mode="json", include=set(TrackingSettings.model_fields)),
             "parent": os.getpid(),
             "path": [] if is_built_in(name) else list(map(str, sys.path)),
         }
-        # By pipe, since settings can hold a password, and anyone can read a command line.
-        self._write(json.dumps(order))
+        self._start()
 
     def finish(self) -> None:
+        if not self.running():  # Killed for memory, perhaps. Its receipt says where to go on.
+            self.stop()
+            with contextlib.suppress(OSError):
+                self._start()
         self._write("finish")
 
     def running(self) -> bool:
@@ -70,9 +65,23 @@ class CourierProcess:
         assert self._process.stdin
         self._process.stdin.close()
 
+    def _start(self) -> None:
+        name = self._name
+        # -P keeps a `wandb` or `mlflow` folder in the working directory from standing in for the client.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[2]), name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL if is_built_in(name) else 2,
+            stderr=subprocess.DEVNULL if is_built_in(name) else 2,
+            bufsize=0,
+            start_new_session=True,
+        )
+        # By pipe, since settings can hold a password, and anyone can read a command line.
+        self._write(json.dumps(self._order))
+
     def _write(self, line: str) -> None:
         assert self._process.stdin
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             self._process.stdin.write(line.encode() + b"\n")
 
 
@@ -105,11 +114,16 @@ def main() -> None:
     secrets.remember(order["settings"])
     settings = TrackingSettings.model_validate(order["settings"])
     courier = Courier(journal=Path(order["journal"]), settings=settings, **order["courier"])
-    threading.Thread(target=lambda: orders.readline() and courier.finishing.set(), daemon=True).start()
+    threading.Thread(target=_await_finish, args=(orders, courier), daemon=True).start()
     with _wait_for_lock(courier.output, courier.name) or contextlib.nullcontext():
         courier.run()
     sys.stdout.flush()
     os._exit(0)  # Clients' exit handlers can wait for good.
+
+
+def _await_finish(orders: IO[str], courier: Courier) -> None:
+    if orders.readline():
+        courier.finishing.set()
 
 
 def _wait_for_lock(output: Path, name: str) -> IO[str] | None:

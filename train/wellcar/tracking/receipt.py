@@ -1,6 +1,5 @@
 """How far one tracker has come. Its courier writes this to `tracking/NAME.json` in the output folder."""
 
-import contextlib
 import dataclasses
 import json
 import zlib
@@ -55,15 +54,13 @@ def read_receipt(output: Path, name: str) -> Receipt:
 def write_receipt(output: Path, name: str, receipt: Receipt) -> None:
     path = receipt_path(output, name)
     draft, content = path.with_suffix(".new"), json.dumps(dataclasses.asdict(receipt), indent=1)
-    # A full disk is no reason to stop delivering.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
-        draft.write_text(content)
-        try:
-            draft.replace(path)
-        except OSError:  # Some mounted stores cannot rename.
-            path.write_text(content)
-            draft.unlink()
+    path.parent.mkdir(exist_ok=True)
+    draft.write_text(content)
+    try:
+        draft.replace(path)
+    except OSError:  # Some mounted stores cannot rename.
+        path.write_text(content)
+        draft.unlink()
 
 
 def checksum(journal: Path, offset: int) -> int:

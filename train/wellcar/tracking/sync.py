@@ -11,16 +11,16 @@ from wellcar.job.errors import UserError
 from wellcar.job.tracking_settings import TrackingSettings
 from wellcar.job.values import validate
 from wellcar.journal.events import FILE_NAME
-from wellcar.journal.facts import Facts
+from wellcar.journal.facts import Facts, LaterFormatError
 from wellcar.tracking.catalogue import title
 from wellcar.tracking.courier import destination_of
 from wellcar.tracking.launch import Relay, destinations
 from wellcar.tracking.mlflow_client import DATABASE
-from wellcar.tracking.plan import Plan, plan_tracking
+from wellcar.tracking.plan import BUILT_IN, Plan, plan_tracking
 from wellcar.tracking.process import lock
 from wellcar.tracking.receipt import read_receipt
 
-_FLAGS = ("trackers", "mlflow_uri", "mlflow_run_id", "experiment", "parent_run", "register_model")
+_FLAGS = ("trackers", "mlflow_uri", "mlflow_run_id", "experiment")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("output_dir", nargs="?", default="outputs/latest", help="default: outputs/latest")
-    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="default: 600")
+    parser.add_argument("--timeout", type=float, default=1800, metavar="SECONDS", help="default: 1800")
     for name in _FLAGS:
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         parser.add_argument(*spellings, metavar="VALUE", help=TrackingSettings.model_fields[name].description)
@@ -42,7 +42,11 @@ def main(argv: Sequence[str]) -> int:
 
 def sync(output: Path, changes: dict[str, Any], seconds: float) -> bool:
     journal = (output if output.is_file() else output / FILE_NAME).resolve()
-    if not journal.is_file() or not (facts := Facts().read(journal)).starts:
+    try:
+        facts = Facts().read(journal) if journal.is_file() else Facts()
+    except (OSError, LaterFormatError) as error:
+        raise UserError(f"Cannot read the run. {error}") from None
+    if not facts.starts:
         raise UserError(f"{output} holds no run. Give a job's output folder: the one with {FILE_NAME}.")
     output = journal.parent
     if not os.access(output, os.W_OK):
@@ -78,15 +82,22 @@ def _plan(stored: Plan, changes: dict[str, Any], output: Path) -> tuple[Plan, Tr
         store = output  # The run has left the folder that it shared with others.
     if "store" in old:
         trackers["mlflow"] = {**old, "store": os.path.relpath(store, output)}
-    if changes:
-        asked: dict[str, Any] = {"trackers": settings.trackers if "trackers" in changes else ["mlflow"]}
-        if "uri" in old and not settings.mlflow_uri:
-            asked["mlflow_uri"] = old["uri"]
-        settings = settings.model_copy(update=asked)
-        plan = plan_tracking(settings, offered=(), trial=False, output=output, store=store)
-        for warning in plan["warnings"].values():
-            console.warn(warning)
-        trackers = plan["trackers"]
+    if not changes:
+        return {"trackers": trackers}, settings
+    asked: dict[str, Any] = {"trackers": settings.trackers if "trackers" in changes else ["mlflow"]}
+    if "mlflow_uri" in changes:
+        asked["mlflow_run_id"] = changes.get("mlflow_run_id")  # An id from the old server means nothing there.
+    elif "uri" in old:
+        asked["mlflow_uri"] = old["uri"]
+    settings = settings.model_copy(update={"experiment": settings.experiment or old.get("experiment"), **asked})
+    # Naming a tracker that the run had only picks it out.
+    moved = {"mlflow"} if changes.keys() - {"trackers"} else set()
+    kept = {name: trackers[name] for name in set(BUILT_IN) - moved if name in trackers and name in asked["trackers"]}
+    others = settings.model_copy(update={"trackers": [name for name in asked["trackers"] if name not in kept]})
+    plan = plan_tracking(others, offered=(), trial=False, output=output, store=store)
+    for warning in plan["warnings"].values():
+        console.warn(warning)
+    trackers = kept | plan["trackers"]
     return {"trackers": trackers}, settings
 
 

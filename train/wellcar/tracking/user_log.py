@@ -74,7 +74,11 @@ def tracked_run(
     It is the running job's, or the one in `output_dir`. None if the tracker has not answered within `wait` seconds.
     """
     journal = _journal()
-    if (output := Path(output_dir) if output_dir else journal and journal.path.parent) is None:
+    if output_dir:
+        output = Path(output_dir)
+    elif journal:
+        output = journal.path.parent
+    else:
         return None
     until = time.monotonic() + wait
     while not (details := read_receipt(output, tracker).details) and time.monotonic() < until:

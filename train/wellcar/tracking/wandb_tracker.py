@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from wellcar.job.imports import import_quickly
 from wellcar.job.secrets import redact
 from wellcar.journal.flatten import flatten
 from wellcar.tracking import system, wandb_files
@@ -118,8 +119,7 @@ class WandbTracker(Tracker):
         os.environ.pop("WANDB_SERVICE", None)
         # Its statistics, which are off below, would ask a cloud's metadata address. Nothing can listen on port 0.
         os.environ.setdefault("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", "http://127.0.0.1:0")
-        import wandb
-
+        wandb = import_quickly("wandb")
         options, settings = self.run.options, self.run.settings
         self._folder = (self.run.output / options["folder"]).resolve()
         self._folder.mkdir(parents=True, exist_ok=True)
