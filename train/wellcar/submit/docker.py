@@ -3,8 +3,11 @@
 import codecs
 import os
 import shutil
+import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +56,16 @@ def request(plan: Plan[DockerSection]) -> dict[str, Any]:
 def run(plan: Plan[DockerSection]) -> Outcome:
     container = _create(plan)
     output = str(_output_folders(plan)[0])
-    # Attached before the start, so that no line is missed.
-    stream = container.attach(stream=True, demux=True) if plan.follow else None
-    _start(container)
-    if stream is None:
+    if not plan.follow:
+        _start(container)
         say(f"Started {container.name}. Follow it with: docker logs --follow {container.name}")
         return Outcome(container.name, None, output)
-    printer = threading.Thread(target=_print, args=(stream,), daemon=True)
-    printer.start()
-    exit_code = _wait(container)
+    # Attached before the start, so that no line is missed.
+    printer = threading.Thread(target=_print, args=(container.attach(stream=True, demux=True),), daemon=True)
+    with _forwarding_signals(container):
+        _start(container)
+        printer.start()
+        exit_code = int(container.wait()["StatusCode"])
     printer.join()
     container.remove()
     return Outcome(container.name, exit_code, output)
@@ -105,12 +109,17 @@ def _pull(client: Any, image: str) -> None:
 
 
 def _start(container: Any) -> None:
+    refusal = require("docker", "submit").errors.APIError
     try:
         container.start()
-    except require("docker", "submit").errors.APIError as error:
+    except refusal as error:
         container.remove()
         advice = " Install the NVIDIA Container Toolkit, or pass --set gpus=false." if "[[gpu]]" in str(error) else ""
         raise UserError(f"Docker could not start the job: {error.explanation}.{advice}") from error
+    if container.attrs["Config"]["Tty"]:
+        columns, lines = shutil.get_terminal_size()
+        with suppress(refusal):  # It may have ended already.
+            container.resize(lines, columns)
 
 
 def _print(stream: Any) -> None:
@@ -118,18 +127,28 @@ def _print(stream: Any) -> None:
     decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
     for chunks in stream:
         for chunk, decoder, out in zip(chunks, decoders, (sys.stdout, sys.stderr), strict=True):
-            if chunk:
-                print(decoder.decode(chunk), end="", file=out, flush=True)
+            # Docker holds the job up if nobody reads, so go on when our own reader has gone.
+            with suppress(OSError):
+                print(decoder.decode(chunk or b""), end="", file=out, flush=True)
 
 
-def _wait(container: Any) -> int:
-    for signal in ("SIGINT", "SIGKILL"):
-        try:
-            return int(container.wait()["StatusCode"])
-        except KeyboardInterrupt:
-            if signal == "SIGINT":
-                say("Stopping the job and saving its work. Press Ctrl-C again to kill it.")
-            container.reload()
-            if container.status == "running":
-                container.kill(signal)
-    return int(container.wait()["StatusCode"])
+@contextmanager
+def _forwarding_signals(container: Any) -> Iterator[None]:
+    """The first SIGINT or SIGTERM asks the job to save and stop. A second kills it."""
+    received: list[int] = []
+
+    def forward(number: int, frame: object) -> None:
+        if not received:
+            say("Stopping the job and saving its work. Press Ctrl-C again to kill it.")
+        # The container may have just ended.
+        with suppress(require("docker", "submit").errors.APIError):
+            container.kill("SIGKILL" if received else signal.Signals(number).name)
+        received.append(number)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
