@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from wellcar.model.loading import load
     from wellcar.tracking.tracker import Tracker
     from wellcar.tracking.user_log import log, tracked_run
+    from wellcar.tuning.callbacks import RayTuneCheckpoint, RayTuneReport
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +26,8 @@ __all__ = [
     "Callback",
     "Channel",
     "Loss",
+    "RayTuneCheckpoint",
+    "RayTuneReport",
     "Settings",
     "Task",
     "Tracker",
@@ -41,6 +44,8 @@ _HOMES = {
     "Callback": "engine.callbacks",
     "Channel": "job.channel",
     "Loss": "engine.task",
+    "RayTuneCheckpoint": "tuning.callbacks",
+    "RayTuneReport": "tuning.callbacks",
     "Settings": "job.settings",
     "Task": "engine.task",
     "Tracker": "tracking.tracker",

@@ -1,0 +1,114 @@
+"""`wellcar check`: find a job's mistakes before it is paid for. It starts no run, and writes only to scratch."""
+
+import dataclasses
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from wellcar.job import console
+from wellcar.job.config import read_job_file
+from wellcar.job.errors import UserError
+from wellcar.job.job import Cluster, Job
+from wellcar.job.values import merge
+from wellcar.platforms.request import Request, read_request
+from wellcar.runtime import staging
+from wellcar.runtime.crew import crew
+from wellcar.runtime.findings import FILE_NAME, Findings
+from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
+from wellcar.runtime.peers import Peers
+from wellcar.runtime.ranks import check_gpus, count_processes, rank_environments
+from wellcar.runtime.reference import settings_help
+from wellcar.runtime.signals import Interrupted, Signals
+from wellcar.runtime.sweep_settings import Sweep, read_sweep, with_job_file
+from wellcar.runtime.watch import Watch
+from wellcar.storage.s3 import is_s3
+from wellcar.tracking.plan import plan_tracking
+
+
+def main(argv: Sequence[str]) -> int:
+    if {"--help", "-h"} & set(argv[: argv.index("--") if "--" in argv else None]):
+        print(settings_help("check"))
+        return 0
+    signals = Signals()
+    with tempfile.TemporaryDirectory(prefix="wellcar-", ignore_cleanup_errors=True) as scratch:
+        try:
+            signals.listen()
+            outcome = _check(read_request(with_job_file(argv), os.environ), Path(scratch), signals)
+        except Interrupted:
+            outcome = stopped_by(signals.number)
+        except Exception as error:
+            outcome = explain(error, [Path(scratch)])
+        signals.interrupts = False
+    if outcome.status == "failed":
+        report_failure(outcome, None)
+    return outcome.code
+
+
+def _check(request: Request, scratch: Path, signals: Signals) -> Outcome:
+    config = request.settings.config
+    section = read_job_file(config).sections.get("sweep") if config and not request.settings.script else None
+    sweep = None if section is None else read_sweep(section)
+    # Other hosts are not waited for: this one rehearses alone.
+    request = dataclasses.replace(
+        request, cluster=Cluster(), values=merge(request.values, _first_trial(sweep, request))
+    )
+    staging.check_early(request)
+    gpus, driver = check_gpus(request.settings)
+    processes = count_processes(request.settings, request.cluster, gpus)
+    job = staging.build_job(request, staging.fetch_channels(request.sources, scratch), scratch)
+    rows = [*_check_surroundings(request, job)]
+    if request.settings.script:
+        _print(rows, "The script was not run, so its own settings, its model and its use of the data are unchecked.")
+        return Outcome()
+    peers = Peers(request.cluster, request.settings)
+    environments = rank_environments(request.cluster, processes, peers, {**driver, "PYTHONDONTWRITEBYTECODE": "1"})
+    with crew("wellcar.runtime.rehearsal:rehearse", [job, sweep], environments, scratch) as workers:
+        outcome = Watch(workers, peers, signals, request.stop_timeout, request.settings.stall_timeout).run()
+    if not outcome.code:
+        findings = Findings(**json.loads((scratch / FILE_NAME).read_bytes()))
+        if sweep:
+            rows.append(("Sweep", f"{sweep.settings.trials} trials over {', '.join(sweep.space)}"))
+        _print([("Task", str(job.settings.task)), *findings.rows(), *rows], "No mistake found. Nothing was written.")
+    return outcome
+
+
+def _first_trial(sweep: Sweep | None, request: Request) -> dict[str, object]:
+    """A task may have a required setting that only the sweep gives."""
+    if sweep is None:
+        return {}
+    return merge(
+        {name: dimension.values[0] for name, dimension in sweep.space.items()}, request.values, sweep.objective
+    )
+
+
+def _check_surroundings(request: Request, job: Job) -> Iterable[tuple[str, str]]:
+    folders, platform = job.folders, request.platform
+    places = {"output_dir": folders.output, "model_dir": folders.model, "checkpoint_dir": folders.checkpoints}
+    for setting, place in places.items():
+        if not is_s3(str(place)):
+            _check_could_write(setting, Path(place))
+    store = folders.runs or folders.output
+    plan = plan_tracking(
+        job.settings, offered=platform.trackers, trial=platform.trial, output=folders.output, store=store
+    )
+    for warning in plan["warnings"].values():
+        console.warn(warning)
+    yield "Channels", ", ".join(f"{name} {channel.path}" for name, channel in job.channels.items()) or "none"
+    yield "Trackers", f"{', '.join(plan['trackers'])} (not contacted)" if plan["trackers"] else "none"
+
+
+def _check_could_write(setting: str, folder: Path) -> None:
+    nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(
+            f"Cannot write to {folder} as user {os.getuid()}: {nearest} is not a writable folder. "
+            f"Make it one, or set {setting} to a folder that is."
+        )
+
+
+def _print(rows: Sequence[tuple[str, str]], verdict: str) -> None:
+    table = "".join(f"{name:<12}{' '.join(text.splitlines())}\n" for name, text in rows)
+    sys.stdout.write(console.safe(f"{table}\n{verdict}\n"))

@@ -1,0 +1,1 @@
+"""Sweeps on Ray Tune: `wellcar tune`, and callbacks for people's own Ray code."""

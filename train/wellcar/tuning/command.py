@@ -1,0 +1,159 @@
+"""`wellcar tune`: the driver of a sweep. It supervises the trials as `wellcar train` does its workers."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from wellcar.job import console
+from wellcar.job.job import Job
+from wellcar.job.secrets import redact
+from wellcar.platforms.request import LOCAL_RUNS, Request, failure_file
+from wellcar.runtime.folders import check_writable, local_folder, point_latest
+from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
+from wellcar.runtime.ranks import check_gpus
+from wellcar.runtime.record import FolderInUse, Record, say_what_differs
+from wellcar.runtime.signals import Interrupted, Signals
+from wellcar.runtime.sweep_settings import Sweep
+from wellcar.storage.store import open_store
+from wellcar.tuning.children import Children
+from wellcar.tuning.cluster import load_ray, ray_cluster
+from wellcar.tuning.comparison import write_comparison
+from wellcar.tuning.ledger import Ledger
+from wellcar.tuning.plan import read_plan, stage_sweep, usage
+from wellcar.tuning.results import publish_best
+from wellcar.tuning.schedule import Schedule
+
+
+def main(argv: Sequence[str]) -> int:
+    if {"--help", "-h"} & set(argv):
+        print(usage())
+        return 0
+    return _Driver(argv).run()
+
+
+class _Driver:
+    request: Request
+    sweep: Sweep
+    job: Job
+
+    def __init__(self, argv: Sequence[str]) -> None:
+        self.argv, self.signals, self.cleanup = argv, Signals(), contextlib.ExitStack()
+        self.failure: Path | None = failure_file(argv, os.environ)
+        self.record: Record | None = None
+        self.children: Children | None = None
+
+    def run(self) -> int:
+        with self.cleanup:
+            try:
+                try:
+                    self.signals.listen()
+                    outcome = self._tune()
+                finally:
+                    self.signals.interrupts = False
+            except Interrupted:
+                outcome = stopped_by(self.signals.number)
+            except Exception as error:
+                self.failure = None if isinstance(error, FolderInUse) else self.failure
+                outcome = explain(error, [Path(tempfile.gettempdir())])
+            self._end(outcome)
+        return outcome.code
+
+    def _tune(self) -> Outcome:
+        request, sweep = self.request, self.sweep = read_plan(self.argv)
+        self.failure = failure_file(self.argv, os.environ, request.settings.output_dir)
+        load_ray(sweep.settings)
+        gpus, driver = (0, {}) if sweep.settings.address else check_gpus(request.settings)
+        os.environ.update(driver)
+        job = self.job = stage_sweep(request, sweep, self._scratch())
+        ledger = self._open(job)
+        self.children = Children(job, request.platform)
+        schedule = Schedule(job, sweep, ledger, self.children, self.signals, request.stop_timeout)
+        if ledger.trials:
+            done = sum(trial.state not in ("unfinished", "failed") for trial in ledger.trials.values())
+            console.say(f"Resumed the sweep: {done} of {sweep.settings.trials} trials had ended, and are not repeated.")
+        if schedule.has_work():
+            self._run_trials(schedule, gpus)
+        stopped = self.signals.number and schedule.has_work()
+        published = publish_best(job, ledger, final=not stopped)
+        if stopped:
+            return stopped_by(self.signals.number)
+        return Outcome() if published else _why_none(schedule, ledger)
+
+    def _scratch(self) -> Path:
+        """A cluster's nodes read the prepared data from the disk that they share."""
+        shared = None
+        if self.sweep.settings.address:
+            output = local_folder("output_dir", self.request.settings.output_dir) or self.request.platform.output
+            check_writable("output_dir", shared := output or LOCAL_RUNS.absolute())
+        folder = tempfile.TemporaryDirectory("", ".wellcar-" if shared else "wellcar-", shared, True)
+        return Path(self.cleanup.enter_context(folder))
+
+    def _open(self, job: Job) -> Ledger:
+        folders, stale, root = job.folders, self.failure, open_store(job.folders.checkpoints)
+        self.failure = failure_file(self.argv, os.environ, folders.output)
+        check_writable("output_dir", folders.output)
+        store = root.child(job.identity.fingerprint)
+        record = Record(folders.output, store, job.settings)
+        self.cleanup.callback(record.release)
+        check_writable("model_dir", folders.model)
+        say_what_differs(job.identity, [root])
+        record.open(job.name, job.identity, self.request.platform, folders.runs or folders.output)
+        self.record = record
+        if folders.runs:
+            point_latest(folders.runs, folders.output)
+        for file in filter(None, (stale, self.failure)):
+            with contextlib.suppress(OSError):
+                file.unlink()
+        given = {name: value for name, value in job.identity.settings.items() if name != "sweep"}
+        about = self.sweep.settings.model_dump(mode="json", exclude_none=True)
+        record.journal.append("params", values=redact({**given, "sweep": about}))
+        return Ledger(record.journal, store)
+
+    def _run_trials(self, schedule: Schedule, gpus: int) -> None:
+        from wellcar.tuning.ray_tune import run_trials
+
+        settings = self.sweep.settings
+        self.signals.interrupts = bool(settings.address)  # A Ray that is half started could not be shut down.
+        room = self.cleanup.enter_context(ray_cluster(settings, gpus, self.job.settings.device == "cpu"))
+        self.signals.interrupts = False
+        self.signals.listen()  # Ray has put a handler of its own on SIGTERM.
+        share = f"{room.cpus} CPU{'s' * (room.cpus > 1)}" + (f" and {room.gpus:g} GPU" if room.gpus else "")
+        console.say(f"Running {settings.trials} trials on Ray, {room.slots} at a time, each with {share}.")
+        try:
+            with contextlib.suppress(Interrupted):
+                run_trials(schedule, room, self.job.scratch)
+        finally:
+            schedule.abandon()
+
+    def _end(self, outcome: Outcome) -> None:
+        if outcome.status == "failed":
+            report_failure(outcome, self.failure)
+        elif outcome.stopped:
+            console.say(f"{outcome.message} Run the same command again to go on.")
+        if not self.record:
+            return
+        folders, timeout = self.job.folders, self.request.stop_timeout * 0.8
+        self.record.close(outcome)
+        write_comparison(folders.output, self.sweep.space)
+        if outcome.status == "finished":
+            console.say(f"Model: {folders.model}")
+        console.say(f"Report: {folders.output / 'report.html'}")
+        # A signal now cuts short the wait for the trackers, and changes nothing else.
+        with contextlib.suppress(Interrupted):
+            self.signals.interrupts = True
+            self.record.deliver(self.signals.left(timeout))
+            if self.children:
+                self.children.wait(lambda: self.signals.left(timeout))
+        self.signals.interrupts = False
+
+
+def _why_none(schedule: Schedule, ledger: Ledger) -> Outcome:
+    if schedule.failures:
+        return dataclasses.replace(schedule.failures[0], message=f"No trial finished. {schedule.failures[0].message}")
+    message = next((trial.message for trial in ledger.trials.values() if trial.state == "diverged"), None)
+    if message:
+        return Outcome(1, f"Every trial diverged. {message}")
+    return Outcome(1, "No trial has a finite value of the objective. Choose another metric.")

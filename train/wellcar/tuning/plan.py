@@ -1,0 +1,78 @@
+"""Read what `wellcar tune` was asked for, and make the sweep's own Job of it."""
+
+import dataclasses
+import os
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from wellcar.job.config import read_job_file
+from wellcar.job.errors import UserError
+from wellcar.job.job import Job
+from wellcar.job.values import canonical, merge
+from wellcar.platforms.request import Request, read_request
+from wellcar.runtime import staging
+from wellcar.runtime.folders import choose_folders
+from wellcar.runtime.sweep_settings import Sweep, SweepSettings, check_space, read_sweep, with_job_file
+from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_class
+
+# `metric` and `mode` are `monitor` and `monitor_mode` on the command line.
+_FLAGS = ("trials", "stop_early", "grace_epochs", "parallel", "gpus_per_trial", "cpus_per_trial", "address")
+
+
+def usage() -> str:
+    flags = "\n".join(f"  --{name:<16}{SweepSettings.model_fields[name].description}" for name in _FLAGS)
+    return textwrap.dedent("""\
+        usage: wellcar tune job.yaml [--setting VALUE ...]
+
+        Runs the search that the job file describes, or goes on with it:
+
+          sweep: {{trials: 8, space: {{lr: {{loguniform: [1e-4, 1e-1]}}, batch_size: [64, 256]}}}}
+
+        {}
+
+        Every setting of `wellcar train --help` can be given too, and holds for all trials.""").format(flags)
+
+
+def read_plan(argv: Sequence[str]) -> tuple[Request, Sweep]:
+    request = read_request(with_job_file(argv), os.environ)
+    settings = request.settings
+    if settings.script:
+        raise UserError(
+            "tune runs tasks, not scripts. To tune your own code, call Ray Tune from it, and give Trainer the "
+            "callbacks RayTuneReport and RayTuneCheckpoint; or use the platform's own tuner."
+        )
+    if request.cluster.size > 1 or (settings.processes or 1) > 1 or ":" in settings.device:
+        raise UserError(
+            "Each trial is one process, on a GPU that Ray chooses. Leave out processes, hosts and the device's "
+            "number; for several machines, give the address of a Ray cluster."
+        )
+    if settings.resume_from:
+        raise UserError("A sweep resumes by itself, from its checkpoint_dir. To start from a model, give init_from.")
+    flags = {name: value for name, value in request.values.items() if canonical(name) in _FLAGS}
+    sweep = read_sweep(read_job_file(settings.config).sections.get("sweep") if settings.config else None, flags)
+    values = {name: value for name, value in request.values.items() if name not in flags}
+    request = dataclasses.replace(request, values=merge(values, sweep.objective))
+    staging.check_early(request)
+    return request, sweep
+
+
+def stage_sweep(request: Request, sweep: Sweep, scratch: Path) -> Job:
+    job = staging.build_job(request, staging.fetch_channels(request.sources, scratch), scratch)
+    task, settings = str(job.settings.task), job.settings
+    check_space(
+        sweep, settings_class(task) if task in BUILT_IN else task_class(task).Settings, job.values, job.optional
+    )
+    # Trials of different lengths do not compare, so the length counts here. The number of trials does not.
+    length = {name: getattr(settings, name) for name in ("epochs", "max_steps") if name in settings.model_fields_set}
+    space = {name: [dimension.kind, dimension.values] for name, dimension in sweep.space.items()}
+    shared = {name: value for name, value in {**job.identity.settings, **length}.items() if name not in space}
+    identity = dataclasses.replace(job.identity, settings={**shared, "sweep": space})
+    label = settings.run_name or f"{task.rpartition(':')[2].lower()}-sweep"
+    name = f"{label}-{identity.fingerprint[:8]}"
+    return dataclasses.replace(
+        job,
+        name=settings.run_name or request.platform.job_name or name,
+        identity=identity,
+        folders=choose_folders(request, name, job.channels),
+    )

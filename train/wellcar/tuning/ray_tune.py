@@ -1,0 +1,78 @@
+"""Run a schedule's trials on Ray Tune, through its searcher, scheduler and callback interfaces."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from wellcar.tuning.ledger import Trial
+from wellcar.tuning.order import Order, Room, wellcar_trial
+from wellcar.tuning.schedule import Schedule
+
+
+def run_trials(schedule: Schedule, room: Room, scratch: Path) -> None:
+    trials: dict[str, Trial] = {}
+    orders: dict[str, Any] = {}
+    errors: list[Exception] = []
+
+    @contextlib.contextmanager
+    def ours() -> Iterator[None]:
+        """Tune would blame the trial for an error here, such as a full disk, and go on without a word."""
+        try:
+            yield
+        except Exception as error:
+            errors.append(error)
+
+    class Next(Searcher):  # type: ignore[misc]
+        def suggest(self, trial_id: str) -> Any:
+            if schedule.running < room.slots and (started := schedule.start_next()):
+                trials[trial_id], job = started
+                orders[trial_id] = ray.put(Order(job, trials[trial_id].params, room, Path.cwd()))
+                return {"order": orders[trial_id]}
+            return None if schedule.running else self.FINISHED
+
+        def on_trial_complete(self, *args: Any, **kwargs: Any) -> None:
+            """`Endings` hears of it too, and is told more."""
+
+    class Verdicts(FIFOScheduler):  # type: ignore[misc]
+        def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
+            goes_on = "value" not in result or schedule.goes_on(trials[trial.trial_id], result)
+            return self.CONTINUE if goes_on else self.STOP
+
+    class Endings(tune.Callback):  # type: ignore[misc]
+        def on_trial_complete(self, trial: Any, **info: Any) -> None:
+            with ours():
+                schedule.ended(trials.pop(trial.trial_id), trial.last_result)
+
+        def on_trial_error(self, trial: Any, **info: Any) -> None:
+            with ours():
+                if trial.trial_id in trials:
+                    schedule.died(trials.pop(trial.trial_id), str(trial.get_error() or ""))
+
+        def on_step_end(self, **info: Any) -> None:
+            if errors:
+                raise errors[0]
+            schedule.heed_signals()
+
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    # Not Tuner, which pickles the searcher for a resume of its own.
+    tune.run(
+        wellcar_trial,
+        name="sweep",
+        search_alg=Next(),
+        scheduler=Verdicts(),
+        callbacks=[Endings()],
+        num_samples=-1,
+        resources_per_trial={"cpu": room.cpus, "gpu": room.gpus},
+        storage_path=str(scratch / "tune"),
+        trial_dirname_creator=lambda trial: str(trial.trial_id),
+        reuse_actors=True,
+        raise_on_failed_trial=False,
+        verbose=0,
+    )

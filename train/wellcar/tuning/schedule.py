@@ -1,0 +1,162 @@
+"""Which trial runs next, whether it goes on, and how it ended. Ray Tune asks, and runs the actors."""
+
+import json
+import shlex
+import signal
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from wellcar.job import console
+from wellcar.job.job import Job
+from wellcar.model.description import DESCRIPTION
+from wellcar.runtime.outcome import Outcome, stopped_by
+from wellcar.runtime.signals import Interrupted, Signals
+from wellcar.runtime.sweep_settings import Sweep
+from wellcar.tuning.children import Children
+from wellcar.tuning.halving import Halving
+from wellcar.tuning.ledger import Ledger, State, Trial
+from wellcar.tuning.order import LOG, STALL_FILE, STOP_FILE
+from wellcar.tuning.search import propose
+
+_FAILURES_ALIKE = 3
+# The rest of stop_timeout is for the statuses, the report and the end of Ray.
+_SHARE_FOR_SAVING = 0.5
+
+
+class Schedule:
+    def __init__(
+        self, job: Job, sweep: Sweep, ledger: Ledger, children: Children, signals: Signals, stop_timeout: float
+    ) -> None:
+        self._job, self._sweep, self._ledger, self._children = job, sweep, ledger, children
+        self._signals, self._stop_timeout = signals, stop_timeout
+        self._halving = Halving(sweep.settings.grace_epochs)
+        self._started: dict[int, float] = {}
+        self._begun: set[int] = set()
+        self._exhausted = self._worked = False
+        self.failures: list[Outcome] = []
+        for trial in ledger.trials.values():
+            if trial.scored:
+                self._halving.goes_on(trial)
+            if trial.state not in ("unfinished", "failed"):
+                children.catch_up(trial)
+
+    @property
+    def running(self) -> int:
+        return len(self._started)
+
+    @property
+    def hopeless(self) -> bool:
+        """One mistake fails every trial, and the rest need not be paid for."""
+        alike = len(self.failures) >= _FAILURES_ALIKE and len({item.message for item in self.failures}) == 1
+        return alike and not self._worked
+
+    def has_work(self) -> bool:
+        unfinished = any(trial.state == "unfinished" for trial in self._ledger.trials.values())
+        return unfinished or bool(self._again()) or self._wants_more()
+
+    def start_next(self) -> tuple[Trial, Job] | None:
+        if self._signals.number or self.hopeless:
+            return None
+        trial, trials = self._again(), self._ledger.trials
+        new = trial is None
+        if trial is None and self._wants_more():
+            params = propose(self._sweep, trials.values(), int(self._job.identity.settings.get("seed", 0)))
+            if params is None:
+                self._exhausted = True
+                console.say(f"The space holds only {len(trials)} different trials.")
+                return self.start_next()
+            trial = Trial(len(trials) + 1, params)
+        if trial is None:
+            return None
+        trial.spared |= trial.scored
+        trial.state, trial.message = "unfinished", ""
+        job = self._children.open(trial, new)
+        self._ledger.write(trial)
+        self._started[trial.number] = time.monotonic()
+        self._begun.add(trial.number)
+        console.say(f"Trial {trial.number} {'starts' if new else 'goes on'}: {as_flags(trial.params)}")
+        return trial, job
+
+    def goes_on(self, trial: Trial, point: Mapping[str, Any]) -> bool:
+        self._worked = True
+        trial.metric, trial.mode = point["metric"], point["mode"]
+        trial.note(point["epoch"], point["value"])
+        promising = self._halving.goes_on(trial)
+        return promising or point["last"] or trial.spared or not self._sweep.settings.stop_early
+
+    def ended(self, trial: Trial, result: Mapping[str, Any]) -> None:
+        """`result` is the trial's last. Without an outcome, it is the one that ASHA stopped it for."""
+        if "outcome" not in result:
+            message = f"Stopped early: after epoch {trial.curve[-1][0]} its {trial.metric} was not among the best."
+            self._end(trial, "stopped early", Outcome(1, message, stopped=True))
+            return
+        outcome = Outcome(**result["outcome"])
+        failure: State = "diverged" if result["diverged"] else "failed"
+        self._end(trial, "unfinished" if outcome.stopped else failure if outcome.code else "finished", outcome)
+
+    def died(self, trial: Trial, cause: str) -> None:
+        stall = self._job.folders.output / trial.folder / STALL_FILE
+        if self._signals.number:
+            self._end(trial, "unfinished", stopped_by(self._signals.number))
+        elif stall.exists():
+            message = f"No progress for {self._job.settings.stall_timeout:g} s. If that is usual, raise stall_timeout."
+            self._end(trial, "failed", Outcome(1, message, stall.read_text()))
+            stall.unlink()
+        else:
+            message = "The trial's process died: it crashed, ran out of memory or lost its machine."
+            self._end(trial, "failed", Outcome(1, message, console.safe(cause)))
+
+    def heed_signals(self) -> None:
+        left = self._signals.left(self._stop_timeout * _SHARE_FOR_SAVING)
+        if left is not None and not (request := self._job.scratch / STOP_FILE).exists():
+            console.say(f"Stopping on {signal.Signals(self._signals.number).name}: saving the running trials.")
+            request.touch()
+        if left == 0 or self._signals.impatient:
+            raise Interrupted
+
+    def abandon(self) -> None:
+        """Give a true status to the trials that are still running as the sweep ends."""
+        for number in list(self._started):
+            self._end(self._ledger.trials[number], "unfinished", stopped_by(self._signals.number or signal.SIGTERM))
+
+    def _wants_more(self) -> bool:
+        return len(self._ledger.trials) < self._sweep.settings.trials and not self._exhausted
+
+    def _again(self) -> Trial | None:
+        """A trial that an earlier start of the sweep left undone, or at the very end the best, if it has no model."""
+        for trial in self._ledger.trials.values():
+            if trial.state in ("unfinished", "failed") and trial.number not in self._begun:
+                return trial
+        best = self._ledger.best()
+        if self._started or self._wants_more() or not best:
+            return None
+        # The trial that beat it may have diverged since, or this may be a new machine.
+        saved = (self._job.folders.output / best.folder / "model" / DESCRIPTION).exists()
+        return best if best.state == "stopped early" or not saved else None
+
+    def _end(self, trial: Trial, state: State, outcome: Outcome) -> None:
+        trial.state, trial.message = state, outcome.message
+        trial.seconds += time.monotonic() - self._started.pop(trial.number)
+        if state == "failed":
+            self.failures.append(outcome)
+        log = self._job.folders.output / trial.folder / LOG
+        if outcome.status == "failed":
+            log.with_name("failure").write_text(f"{outcome.message}\n\n{outcome.details}".rstrip() + "\n", "utf-8")
+        else:
+            log.with_name("failure").unlink(missing_ok=True)
+        self._children.close(trial, outcome, self._signals.left(self._stop_timeout * 0.8))
+        self._ledger.write(trial)
+        if trial.scored:
+            epochs = f"{trial.curve[-1][0]} epoch{'s' * (trial.curve[-1][0] > 1)}"
+            console.say(f"Trial {trial.number} {state}: {trial.metric} {trial.value:.4g} in {epochs}.")
+        else:
+            console.say(f"Trial {trial.number} {state}: {outcome.message}")
+        if trial.scored and (best := self._ledger.best()):
+            done = sum(item.scored for item in self._ledger.trials.values())
+            self._ledger.journal.append("metrics", step=done, scope="user", values={f"best_{best.metric}": best.value})
+
+
+def as_flags(params: Mapping[str, Any]) -> str:
+    texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in params.items()}
+    return " ".join(f"--{name} {shlex.quote(text)}" for name, text in texts.items())
