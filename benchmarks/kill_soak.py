@@ -50,13 +50,14 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--in-a-row", type=int, default=10, help="kills of one job before it may finish")
     parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--strategy", default="ddp")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng, kills, jobs, one_thread = random.Random(options.seed), Counter[str](), 0, {"OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         job = toy_job(folder) | {"epochs": 40, "lr": 0.002, "schedule": "cosine", "checkpoint_every": 4}
-        job["processes"] = options.processes
+        job |= {"processes": options.processes, "strategy": options.strategy}
         wellcar(cwd=folder, env=one_thread, output_dir="undisturbed", **job)
         while kills.total() < options.kills:
             jobs += 1

@@ -1,8 +1,8 @@
 import pytest
 import torch
+
 from support.tagger import SEEN, Tagger
 from support.toy import toy_job
-
 from wellcar import Channel
 from wellcar.engine.checkpoints import Checkpoints
 from wellcar.engine.session import Surroundings

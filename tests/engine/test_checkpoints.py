@@ -4,8 +4,8 @@ import threading
 
 import pytest
 import torch
-from support.jobs import assert_same_weights
 
+from support.jobs import assert_same_weights
 from wellcar import UserError
 from wellcar.engine.checkpoints import Checkpoints
 from wellcar.engine.snapshot import Snapshot

@@ -5,12 +5,12 @@ import signal
 
 import pytest
 import torch
-from support.jobs import assert_same_weights, metric_lines
-from support.tagger import Tagger
-from support.toy import points
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wellcar
+from support.jobs import assert_same_weights, metric_lines
+from support.tagger import Tagger
+from support.toy import points
 from wellcar.engine.meter import Diverged
 
 

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 import torch
-from support.jobs import assert_same_weights, free_port, metric_lines, read_json, weights
-from support.toy import statuses
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import wellcar
+from support.jobs import assert_same_weights, free_port, metric_lines, read_json, weights
+from support.toy import statuses
 
 X = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
 Y = (X.sum(1) > 0).long()

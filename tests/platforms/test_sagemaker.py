@@ -6,8 +6,8 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.opt_ml import opt_ml
 
+from support.opt_ml import opt_ml
 from wellcar import Settings, UserError
 from wellcar.job.values import validate
 from wellcar.platforms.request import read_request

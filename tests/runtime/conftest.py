@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+
 from support.jobs import wellcar
 from support.toy import toy_job
 

@@ -6,6 +6,7 @@ import signal
 
 import psutil
 import pytest
+
 from support.jobs import metric_lines, start, wait_until, wellcar
 from support.opt_ml import opt_ml
 from support.toy import statuses, toy_job
@@ -32,8 +33,8 @@ def cause(folder):
         ({"train": "empty"}, "Channel train is empty"),
         ({"train": "https://example.invalid/a.csv"}, "no file, folder or s3:// prefix"),
         ({"train": "."}, "would read its own output"),
-        ({"model_dir": "data/train.txt/model"}, "set model_dir to a folder that is"),
-        ({"checkpoint_dir": "data/train.txt/c"}, "give another checkpoint_dir"),
+        ({"model_dir": "a-file/model"}, "set model_dir to a folder that is"),
+        ({"checkpoint_dir": "a-file/c"}, "give another checkpoint_dir"),
         ({"widht": 3}, "Unknown setting 'widht'. Did you mean 'width'?"),
         ({"monitor": "val_token_acuracy", "monitor_mode": "max"}, "Did you mean 'val_token_accuracy'?"),
     ],
@@ -41,6 +42,7 @@ def cause(folder):
 )
 def test_bad_input_is_exit_2_before_any_training(tmp_path, job, changes, message):
     (tmp_path / "empty").mkdir()
+    (tmp_path / "a-file").touch()
     result = wellcar(cwd=tmp_path, expect=2, env={"TRAP": "step:1:raise"}, **job | changes)
     assert message in cause(tmp_path / "out")
     assert result.stderr.count(message) == 1

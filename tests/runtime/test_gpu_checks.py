@@ -66,6 +66,6 @@ def test_there_is_one_process_for_each_gpu():
 
 
 def test_the_transport_is_told_from_nccls_log():
-    efa = "h:1:2 [0] NCCL INFO NET/OFI Selected provider is efa, fabric is efa\nh:1:2 [0] NCCL INFO Using network Libfabric\n"
+    efa = "NCCL INFO NET/OFI Selected provider is efa, fabric is efa\nNCCL INFO Using network Libfabric\n"
     assert describe_transport(efa) == "Between hosts, NCCL uses the network Libfabric (efa)."
     assert "plain TCP" in describe_transport("h:1:2 [0] NCCL INFO Using network Socket\n")

@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 import torch
+
 from support.jobs import assert_same_weights, free_port, metric_lines, start, wait_until, weights, wellcar
 from support.opt_ml import opt_ml
 from support.toy import points, toy_job

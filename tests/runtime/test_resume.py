@@ -7,9 +7,9 @@ import signal
 import boto3
 import pytest
 from moto.server import ThreadedMotoServer
+
 from support.jobs import assert_same_weights, metric_lines, read_json, wellcar
 from support.toy import points, statuses
-
 from wellcar.journal.reader import history
 
 CODES = {"SIGTERM": 143, "SIGINT": 130, "SIGKILL": -signal.SIGKILL}

@@ -8,10 +8,10 @@ import subprocess
 import sys
 
 import pytest
+
 from support.jobs import ROOT, assert_same_weights, command, metric_lines, read_json, wellcar
 from support.opt_ml import opt_ml
 from support.toy import statuses
-
 from wellcar.runtime.reference import settings_page
 
 

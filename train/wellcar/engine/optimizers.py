@@ -32,7 +32,9 @@ def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimiz
     name, fused_on = _OPTIMIZERS[settings.optimizer]
     options: dict[str, Any] = {"momentum": settings.momentum} if name in ("SGD", "RMSprop") else {}
     sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
-    if not sparse and all(p.device.type in fused_on and p.is_floating_point() for p in trained):
+    # Of the fused steps, only Adam's work on sharded tensors.
+    fusable = not sparse and (name.startswith("Adam") or not any(hasattr(p, "device_mesh") for p in trained))
+    if fusable and all(p.device.type in fused_on and p.is_floating_point() for p in trained):
         options["fused"] = True
     optimizer: torch.optim.Optimizer = getattr(torch.optim, name)(
         [group for group in groups if group["params"]], lr=settings.lr, **options
