@@ -86,7 +86,8 @@ def test_a_courier_that_dies_is_replaced_before_the_job_ends(tmp_path):
     job = Attempt(tmp_path, trackers="mine.py:Lines")
     job.steps(1, 5)
     wait_until(lambda: job.receipt("Lines").sent >= 5)
-    (courier,) = [child for child in psutil.Process().children() if child.cmdline()[-1:] == ["Lines"]]
+    courier = max(psutil.Process().children(), key=psutil.Process.create_time)
+    assert courier.cmdline()[-1] == "Lines"
     courier.kill()
     wait_until(lambda: courier.status() == psutil.STATUS_ZOMBIE and courier.num_threads() == 1)
     job.steps(6, 9)

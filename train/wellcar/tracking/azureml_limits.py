@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from wellcar.tracking.tracker import Point
+from wellcar.tracking.tracker import Point, error_text
 
 POINTS = 250
 METRIC_NAMES = 50
@@ -84,7 +84,7 @@ def upload(path: Path, place: str, send: Callable[[Path, Path], None]) -> None:
 
 
 def is_conflict(error: Exception) -> bool:
-    return "resource conflict" in str(error).lower()
+    return "resource conflict" in error_text(error).lower()
 
 
 def upload_params(params: Mapping[str, Any], send: Callable[[Path, str], None]) -> None:

@@ -20,7 +20,7 @@ from wellcar.tracking.backlog import Backlog, Batch
 from wellcar.tracking.catalogue import make_tracker
 from wellcar.tracking.names import digest, text
 from wellcar.tracking.receipt import Receipt, checksum, read_receipt, write_receipt
-from wellcar.tracking.tracker import RunInfo, Tracker
+from wellcar.tracking.tracker import RunInfo, Tracker, error_text
 
 _POLL_SECONDS = 2.0
 _LONGEST_PAUSE = 15.0
@@ -57,6 +57,17 @@ class Courier:
         self._errors: list[Exception] = []
 
     def run(self) -> None:
+        try:
+            self._deliver()
+        except BaseException as error:  # Nobody sees this process's traceback, so the receipt has to say it.
+            self.receipt.error = _describe(error)
+            self._save()
+
+    def warn(self, message: str) -> None:
+        if (message := scrub(message)) not in self.receipt.warnings:
+            self.receipt.warnings.append(message)
+
+    def _deliver(self) -> None:
         failures = 0
         while not self.stopped.is_set():
             last, sent = self.finishing.is_set(), self.receipt.sent
@@ -78,10 +89,6 @@ class Courier:
                 self.stopped.wait(min(pause, _LONGEST_PAUSE if self.later else 2.0) if failures else 0)
             elif caught_up:
                 self.finishing.wait(pause if failures else _POLL_SECONDS)
-
-    def warn(self, message: str) -> None:
-        if (message := scrub(message)) not in self.receipt.warnings:
-            self.receipt.warnings.append(message)
 
     def _turn(self) -> bool:
         """Each part goes on its own, so that one that the tracker refuses holds up no other."""
@@ -221,7 +228,7 @@ def destination_of(options: Mapping[str, Any]) -> str:
     return digest(json.dumps(options, sort_keys=True), 16)
 
 
-def _describe(error: Exception) -> str:
-    message = " ".join(str(error).split())
+def _describe(error: BaseException) -> str:
+    message = " ".join(error_text(error).split())
     message = message if isinstance(error, UserError) else f"{type(error).__name__}: {message}"
     return scrub(message)[:400].rstrip(".")

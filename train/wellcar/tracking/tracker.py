@@ -86,3 +86,10 @@ class Tracker:
 
 
 _MISTAKES = (AttributeError, ImportError, LookupError, NameError, SyntaxError, TypeError, ValueError)
+
+
+def error_text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # azureml-core's errors cannot print a reply that has no details.
+        return f"{getattr(error, 'status_code', '')} {getattr(error, 'message', '')}"
