@@ -83,10 +83,10 @@ def test_a_sick_parent_does_not_hold_up_its_step(service, enter, tmp_path):
     job.steps(1, 10)
     wait_until(lambda: job.receipt("azureml").error and job.receipt("azureml-parent").error)
     service.faults = {"pipeline/batch": "hang"}
-    wait_until(lambda: len(step.points("batch_loss")) == 10)
+    wait_until(lambda: len(step.points("batch_loss")) == 10 and job.receipt("azureml").sent >= 10)
     assert not pipeline.metrics
-    service.faults = {}
     job.kill()
+    service.faults = {}
     job.append("status", status="finished", message="")
     assert main(["sync", str(tmp_path)]) == 0
     assert step.points("batch_loss") == pipeline.points("batch_loss") == each_once(1, 10)

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from support.jobs import ROOT, wait_until
@@ -25,6 +26,13 @@ def logged(folder, run_id, name):
 def of_kind(folder, kind):
     files = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
     return [getattr(record, kind) for file in files for record in records(file) if record.HasField(kind)]
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_an_offline_run_holds_everything(tmp_path, capsys):
@@ -74,7 +82,10 @@ def test_a_killed_job_goes_on_in_the_same_run_with_every_step_once(tmp_path):
     first.steps(1001, 2000)
     run_id = wait_until(lambda: first.receipt("wandb").details)["run_id"]
     wait_until(lambda: len(logged(tmp_path / "kept", run_id, "batch_loss")) > 1000)
+    processes = psutil.Process().children(recursive=True)
+    (service,) = [process for process in processes if process.name() == "wandb-core" and is_alive(process)]
     first.kill()
+    wait_until(lambda: not is_alive(service))
     second = Attempt(tmp_path / "second", after=first, history=history, **settings)
     second.steps(1001, 2100)
     assert second.end()

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import signal
 import subprocess
@@ -85,7 +86,7 @@ class CourierProcess:
             self._process.stdin.write(line.encode() + b"\n")
 
 
-def lock(output: Path, name: str) -> IO[str] | None:
+def lock(output: Path, name: str, wait: float = 0) -> IO[str] | None:
     """Be the only courier to this tracker, or raise BlockingIOError. Some mounts have no locks, and give None."""
     path = receipt_path(output, name).with_suffix(".lock")
     try:
@@ -93,14 +94,19 @@ def lock(output: Path, name: str) -> IO[str] | None:
         file = path.open("a")
     except OSError:
         return None
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        file.close()
-        if isinstance(error, BlockingIOError):
-            raise
-        return None
-    return file
+    until = time.monotonic() + wait
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() >= until:
+                file.close()
+                raise
+            time.sleep(0.1)
+        except OSError:
+            file.close()
+            return None
 
 
 def main() -> None:
@@ -115,7 +121,7 @@ def main() -> None:
     settings = TrackingSettings.model_validate(order["settings"])
     courier = Courier(journal=Path(order["journal"]), settings=settings, **order["courier"])
     threading.Thread(target=_await_finish, args=(orders, courier), daemon=True).start()
-    with _wait_for_lock(courier.output, courier.name) or contextlib.nullcontext():
+    with lock(courier.output, courier.name, wait=math.inf) or contextlib.nullcontext():
         courier.run()
     sys.stdout.flush()
     os._exit(0)  # Clients' exit handlers can wait for good.
@@ -124,14 +130,6 @@ def main() -> None:
 def _await_finish(orders: IO[str], courier: Courier) -> None:
     if orders.readline():
         courier.finishing.set()
-
-
-def _wait_for_lock(output: Path, name: str) -> IO[str] | None:
-    while True:
-        try:
-            return lock(output, name)
-        except BlockingIOError:
-            time.sleep(0.1)
 
 
 def _die_with(parent: int) -> None:

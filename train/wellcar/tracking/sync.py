@@ -103,7 +103,8 @@ def _plan(stored: Plan, changes: dict[str, Any], output: Path) -> tuple[Plan, Tr
 
 def _check_idle(output: Path, name: str) -> None:
     try:
-        if file := lock(output, name):
+        # The courier of a job that has only just ended may need a moment to die.
+        if file := lock(output, name, wait=3):
             file.close()
     except BlockingIOError:
         raise UserError(f"The job in {output} is still running, and delivers to {title(name)} itself.") from None
