@@ -1,7 +1,6 @@
 """A model across ranks: copied (DDP) or sharded (FSDP2), and whole again when it is saved or loaded."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -45,7 +44,6 @@ class Parallel:
         if self.sharded:
             self._wrapped = _shard(_Objective(task, model), world)
         elif world.size > 1:
-            warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
             # Without this option DDP rebuilds its buckets after a process's first step, which changes the order of
             # its sums: a resume on three or more ranks would not be exact.
             self._wrapped = nn.parallel.DistributedDataParallel(

@@ -45,6 +45,9 @@ def rank_environments(
     # torch counts physical cores, which is right for one process, but it does not see a container's CPU quota.
     if local_size > 1 or machine.cpu_count() < (os.cpu_count() or 1):
         defaults["OMP_NUM_THREADS"] = str(max(1, machine.cpu_count() // local_size))
+    if cluster.size * processes > 1:
+        # Or each rank warns, from C++, about a DDP option that exact resuming needs.
+        defaults["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     if cluster.size * processes > 1 and (interface := _interface(cluster.interface, peers.own_address)):
         defaults["GLOO_SOCKET_IFNAME"] = defaults["NCCL_SOCKET_IFNAME"] = interface
     shared = {
