@@ -41,9 +41,11 @@ def overlay(job: Job, package: bool = False) -> Iterator[str]:
         python = folder / "venv" / "bin" / "python"
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "installed").exists():
-            console.say("Installing the project's requirements.")
+            # Whichever rank gets here first speaks for its host.
+            say = console.say if job.cluster.leads else console.write
+            say("Installing the project's requirements.")
             _create(folder / "venv")
-            _install(python, wanted, root, folder)
+            say(_install(python, wanted, root, folder))
             (folder / "installed").touch()
         fcntl.flock(lock, fcntl.LOCK_UN)
         yield str(python)
@@ -80,7 +82,8 @@ def _create(folder: Path) -> None:
         shutil.copyfile(settings, folder / "pip.conf")
 
 
-def _install(python: Path, wanted: list[str], root: Path, folder: Path) -> None:
+def _install(python: Path, wanted: list[str], root: Path, folder: Path) -> str:
+    """Returns what pip installed, in its words."""
     lines = _lines(root / "requirements.txt", set())
     # pip hides a URL's password in most of what it prints, but not in a line that it cannot read.
     for password in re.findall(r"://[^/\s:@]*:([^\s@]+)@", "\n".join([*lines, *os.environ.values()])):
@@ -106,9 +109,9 @@ def _install(python: Path, wanted: list[str], root: Path, folder: Path) -> None:
             f"pip could not install the project's requirements: {cause}. {advice}\n" + "\n".join(said[-40:])
         )
     installed = next((line for line in said if line.startswith("Successfully installed")), "")
-    console.say(installed or "They were all installed already.")
     if re.search(r" torch-\d", installed):
         console.warn("requirements.txt has replaced torch. Its CUDA may not suit the driver, nor torchvision suit it.")
+    return installed or "They were all there."
 
 
 def _lines(file: Path, seen: set[Path]) -> list[str]:

@@ -39,6 +39,8 @@ def check_early(request: Request) -> None:
         validate(settings_class(task), request.values, optional=request.optional)
     elif task and not (settings.source_dir and ".py:" in task):
         task_file(task)
+    elif not task and (settings.resume_from or request.sources.keys() & {"init_from", "model"}):
+        validate(Settings, request.values, ignore_unknown=True)  # The saved model may bring a task with more settings.
     elif not task:
         known = {name for task in BUILT_IN for name in settings_class(task).model_fields}
         allowed = known | request.optional | {f"no_{name}" for name in known}

@@ -36,8 +36,8 @@ class ScriptWatch(Watch):
     def _stall(self) -> Outcome | None:
         if not self._warned:
             console.write(
-                f"Warning: The script has printed nothing, and used no processor or disk, for {self.stall_timeout:g} s. "
-                "It is left running."
+                "Warning: The script has printed nothing, and used no processor or disk, "
+                f"for {self.stall_timeout:g} s. It is left running."
             )
         self._warned = True
         return self.peers.failure()
