@@ -1,5 +1,6 @@
 """`wellcar check`: find a job's mistakes before it is paid for. It starts no run, and writes only to scratch."""
 
+import ast
 import dataclasses
 import json
 import os
@@ -9,15 +10,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from wellcar.job import console
+from wellcar.job.code import local_modules
 from wellcar.job.config import read_job_file
 from wellcar.job.errors import UserError
 from wellcar.job.job import Cluster, Job
+from wellcar.job.secrets import redact
 from wellcar.job.values import merge
 from wellcar.platforms.request import Request, read_request
 from wellcar.runtime import staging
 from wellcar.runtime.crew import crew
 from wellcar.runtime.findings import FILE_NAME, Findings
 from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
+from wellcar.runtime.overlay import overlay
 from wellcar.runtime.peers import Peers
 from wellcar.runtime.ranks import check_gpus, count_processes, rank_environments
 from wellcar.runtime.reference import settings_help
@@ -60,12 +64,14 @@ def _check(request: Request, scratch: Path, signals: Signals) -> Outcome:
     processes = count_processes(request.settings, request.cluster, gpus)
     job = staging.build_job(request, staging.fetch_channels(request.sources, scratch), scratch)
     rows = [*_check_surroundings(request, job)]
-    if request.settings.script:
-        _print(rows, "The script was not run, so its own settings, its model and its use of the data are unchecked.")
-        return Outcome()
+    if job.settings.script:
+        return _check_script(request, job, rows)
     peers = Peers(request.cluster, request.settings)
     environments = rank_environments(request.cluster, processes, peers, {**driver, "PYTHONDONTWRITEBYTECODE": "1"})
-    with crew("wellcar.runtime.rehearsal:rehearse", [job, sweep], environments, scratch) as workers:
+    with (
+        overlay(job) as python,
+        crew("wellcar.runtime.rehearsal:rehearse", [job, sweep], environments, scratch, python) as workers,
+    ):
         outcome = Watch(workers, peers, signals, request.stop_timeout, request.settings.stall_timeout).run()
     if not outcome.code:
         findings = Findings(**json.loads((scratch / FILE_NAME).read_bytes()))
@@ -73,6 +79,23 @@ def _check(request: Request, scratch: Path, signals: Signals) -> Outcome:
             rows.append(("Sweep", f"{sweep.settings.trials} trials over {', '.join(sweep.space)}"))
         _print([("Task", str(job.settings.task)), *findings.rows(), *rows], "No mistake found. Nothing was written.")
     return outcome
+
+
+def _check_script(request: Request, job: Job, rows: Sequence[tuple[str, str]]) -> Outcome:
+    script = Path(str(job.settings.script))
+    for file in local_modules(script) if script.suffix == ".py" else ():
+        try:
+            ast.parse(file.read_bytes(), file)
+        except SyntaxError as error:
+            raise UserError(f"{file}, line {error.lineno}: {error.msg}. Python cannot read this file.") from None
+    with overlay(job):  # A requirement that cannot be installed fails here.
+        given = ", ".join(f"{name} {value}" for name, value in redact(request.passed).items())
+    _print(
+        [("Script", str(script)), ("Its values", given or "none"), *rows],
+        "No mistake found, but the script was not run: its arguments, its imports and its use of the data are "
+        "unchecked, and there is no estimate of time or memory.",
+    )
+    return Outcome()
 
 
 def _first_trial(sweep: Sweep | None, request: Request) -> dict[str, object]:

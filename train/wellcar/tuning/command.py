@@ -10,19 +10,19 @@ from pathlib import Path
 from wellcar.job import console
 from wellcar.job.job import Job
 from wellcar.job.secrets import redact
-from wellcar.platforms.request import LOCAL_RUNS, Request, failure_file
+from wellcar.platforms.request import LOCAL_RUNS, Request, failure_file, read_request
 from wellcar.runtime.folders import check_writable, local_folder, point_latest
 from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
 from wellcar.runtime.ranks import check_gpus
 from wellcar.runtime.record import FolderInUse, Record, say_what_differs
 from wellcar.runtime.signals import Interrupted, Signals
-from wellcar.runtime.sweep_settings import Sweep
+from wellcar.runtime.sweep_settings import Sweep, with_job_file
 from wellcar.storage.store import open_store
 from wellcar.tuning.children import Children
 from wellcar.tuning.cluster import load_ray, ray_cluster
 from wellcar.tuning.comparison import write_comparison
 from wellcar.tuning.ledger import Ledger
-from wellcar.tuning.plan import read_plan, stage_sweep, usage
+from wellcar.tuning.plan import check_sweep, project_path, read_plan, stage_sweep, usage
 from wellcar.tuning.results import publish_best
 from wellcar.tuning.schedule import Schedule
 
@@ -62,12 +62,15 @@ class _Driver:
         return outcome.code
 
     def _tune(self) -> Outcome:
-        request, sweep = self.request, self.sweep = read_plan(self.argv)
+        request = read_request(with_job_file(self.argv), os.environ)
         self.failure = failure_file(self.argv, os.environ, request.settings.output_dir)
+        request, sweep = self.request, self.sweep = read_plan(request)
         load_ray(sweep.settings)
         gpus, driver = (0, {}) if sweep.settings.address else check_gpus(request.settings)
         os.environ.update(driver)
         job = self.job = stage_sweep(request, sweep, self._scratch())
+        self.import_path = self.cleanup.enter_context(project_path(job))
+        check_sweep(job, sweep)
         ledger = self._open(job)
         self.children = Children(job, request.platform)
         schedule = Schedule(job, sweep, ledger, self.children, self.signals, request.stop_timeout)
@@ -124,7 +127,7 @@ class _Driver:
         console.say(f"Running {settings.trials} trials on Ray, {room.slots} at a time, each with {share}.")
         try:
             with contextlib.suppress(Interrupted):
-                run_trials(schedule, room, self.job.scratch)
+                run_trials(schedule, room, self.import_path, self.job.scratch)
         finally:
             schedule.abandon()
 

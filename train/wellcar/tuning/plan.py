@@ -1,20 +1,24 @@
 """Read what `wellcar tune` was asked for, and make the sweep's own Job of it."""
 
+import contextlib
 import dataclasses
-import os
+import sys
+import sysconfig
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from wellcar.job.config import read_job_file
 from wellcar.job.errors import UserError
 from wellcar.job.job import Job
 from wellcar.job.values import canonical, merge
-from wellcar.platforms.request import Request, read_request
+from wellcar.platforms.request import Request
 from wellcar.runtime import staging
 from wellcar.runtime.folders import choose_folders
-from wellcar.runtime.sweep_settings import Sweep, SweepSettings, check_space, read_sweep, with_job_file
+from wellcar.runtime.overlay import overlay
+from wellcar.runtime.sweep_settings import Sweep, SweepSettings, check_space, read_sweep
 from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_class
+from wellcar.tuning.order import put_first
 
 # `metric` and `mode` are `monitor` and `monitor_mode` on the command line.
 _FLAGS = ("trials", "stop_early", "grace_epochs", "parallel", "gpus_per_trial", "cpus_per_trial", "address")
@@ -34,8 +38,8 @@ def usage() -> str:
         Every setting of `wellcar train --help` can be given too, and holds for all trials.""").format(flags)
 
 
-def read_plan(argv: Sequence[str]) -> tuple[Request, Sweep]:
-    request = read_request(with_job_file(argv), os.environ)
+def read_plan(request: Request) -> tuple[Request, Sweep]:
+    """The sweep, and the request without the sweep's own flags."""
     settings = request.settings
     if settings.script:
         raise UserError(
@@ -60,9 +64,6 @@ def read_plan(argv: Sequence[str]) -> tuple[Request, Sweep]:
 def stage_sweep(request: Request, sweep: Sweep, scratch: Path) -> Job:
     job = staging.build_job(request, staging.fetch_channels(request.sources, scratch), scratch)
     task, settings = str(job.settings.task), job.settings
-    check_space(
-        sweep, settings_class(task) if task in BUILT_IN else task_class(task).Settings, job.values, job.optional
-    )
     # Trials of different lengths do not compare, so the length counts here. The number of trials does not.
     length = {name: getattr(settings, name) for name in ("epochs", "max_steps") if name in settings.model_fields_set}
     space = {name: [dimension.kind, dimension.values] for name, dimension in sweep.space.items()}
@@ -75,4 +76,22 @@ def stage_sweep(request: Request, sweep: Sweep, scratch: Path) -> Job:
         name=settings.run_name or request.platform.job_name or name,
         identity=identity,
         folders=choose_folders(request, name, job.channels),
+    )
+
+
+@contextlib.contextmanager
+def project_path(job: Job) -> Iterator[list[str]]:
+    """The folders that a user's task imports from. Actors run Ray's interpreter, not that of the overlay."""
+    with overlay(job) as python:
+        folders = [job.settings.source_dir] if job.settings.source_dir else []
+        if python != sys.executable:
+            folders.append(sysconfig.get_path("purelib", "venv", {"base": str(Path(python).parents[1])}))
+        put_first(folders)
+        yield folders
+
+
+def check_sweep(job: Job, sweep: Sweep) -> None:
+    task = str(job.settings.task)
+    check_space(
+        sweep, settings_class(task) if task in BUILT_IN else task_class(task).Settings, job.values, job.optional
     )

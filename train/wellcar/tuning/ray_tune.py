@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from wellcar.tuning.order import Order, Room, wellcar_trial
 from wellcar.tuning.schedule import Schedule
 
 
-def run_trials(schedule: Schedule, room: Room, scratch: Path) -> None:
+def run_trials(schedule: Schedule, room: Room, import_path: Sequence[str], scratch: Path) -> None:
     trials: dict[str, Trial] = {}
     orders: dict[str, Any] = {}
     errors: list[Exception] = []
@@ -33,7 +34,7 @@ def run_trials(schedule: Schedule, room: Room, scratch: Path) -> None:
         def suggest(self, trial_id: str) -> Any:
             if schedule.running < room.slots and (started := schedule.start_next()):
                 trials[trial_id], job = started
-                orders[trial_id] = ray.put(Order(job, trials[trial_id].params, room, Path.cwd()))
+                orders[trial_id] = ray.put(Order(job, trials[trial_id].params, room, import_path, Path.cwd()))
                 return {"order": orders[trial_id]}
             return None if schedule.running else self.FINISHED
 
@@ -53,7 +54,7 @@ def run_trials(schedule: Schedule, room: Room, scratch: Path) -> None:
         def on_trial_error(self, trial: Any, **info: Any) -> None:
             with ours():
                 if trial.trial_id in trials:
-                    schedule.died(trials.pop(trial.trial_id), str(trial.get_error() or ""))
+                    schedule.died(trials.pop(trial.trial_id), *_cause(trial.error_file))
 
         def on_step_end(self, **info: Any) -> None:
             if errors:
@@ -76,3 +77,11 @@ def run_trials(schedule: Schedule, room: Room, scratch: Path) -> None:
         raise_on_failed_trial=False,
         verbose=0,
     )
+
+
+def _cause(error_file: str | None) -> tuple[str, str]:
+    """A message and its details. A trial's own errors do not come this way, but as results."""
+    details = re.sub(r"\x1b\[[\d;]*m", "", Path(error_file).read_text(errors="replace") if error_file else "").strip()
+    if re.match(r"(\w+\.)*(\w*Error|Exception): ", last := details.rpartition("\n")[2]):
+        return f"Ray could not run the trial: {last[:400]}. Every node needs the same wellcar.", details
+    return "The trial's process died: it crashed, ran out of memory or lost its machine.", details

@@ -95,7 +95,7 @@ class Schedule:
         failure: State = "diverged" if result["diverged"] else "failed"
         self._end(trial, "unfinished" if outcome.stopped else failure if outcome.code else "finished", outcome)
 
-    def died(self, trial: Trial, cause: str) -> None:
+    def died(self, trial: Trial, message: str, details: str) -> None:
         stall = self._job.folders.output / trial.folder / STALL_FILE
         if self._signals.number:
             self._end(trial, "unfinished", stopped_by(self._signals.number))
@@ -104,8 +104,7 @@ class Schedule:
             self._end(trial, "failed", Outcome(1, message, stall.read_text()))
             stall.unlink()
         else:
-            message = "The trial's process died: it crashed, ran out of memory or lost its machine."
-            self._end(trial, "failed", Outcome(1, message, console.safe(cause)))
+            self._end(trial, "failed", Outcome(1, console.safe(message), console.safe(details)))
 
     def heed_signals(self) -> None:
         left = self._signals.left(self._stop_timeout * _SHARE_FOR_SAVING)

@@ -1,0 +1,143 @@
+"""The driver's decisions, with the test in the place of the actors. No Ray is started."""
+
+import dataclasses
+import shutil
+
+import pytest
+
+from support.jobs import wellcar
+from support.sweeps import diary, write_sweep
+from wellcar.job.values import merge
+from wellcar.platforms.request import read_request
+from wellcar.runtime.outcome import Outcome
+from wellcar.runtime.record import Record
+from wellcar.runtime.signals import Signals
+from wellcar.storage.store import open_store
+from wellcar.tuning.children import Children
+from wellcar.tuning.comparison import write_comparison
+from wellcar.tuning.ledger import Ledger
+from wellcar.tuning.plan import read_plan, stage_sweep
+from wellcar.tuning.prepared import prepared_task
+from wellcar.tuning.schedule import Schedule
+
+
+class Driver:
+    def __init__(self, folder, trials=3, space=None, **settings):
+        section = {"space": space or {"offset": {"uniform": [0, 1]}}, "trials": trials}
+        file = write_sweep(folder, section, checkpoint_dir="kept", **settings)
+        request, self.sweep = read_plan(read_request(["--config", str(file)], {}))
+        (folder / "scratch").mkdir(exist_ok=True)
+        job = self.job = stage_sweep(request, self.sweep, folder / "scratch")
+        job.folders.output.mkdir(exist_ok=True)
+        store = open_store(job.folders.checkpoints).child(job.identity.fingerprint)
+        self.record = Record(job.folders.output, store, job.settings)
+        self.record.open(job.name, job.identity, request.platform, job.folders.output)
+        self.ledger, self.children = Ledger(self.record.journal, store), Children(job, request.platform)
+        self.schedule = Schedule(job, self.sweep, self.ledger, self.children, Signals(), 8)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.schedule.abandon()
+        self.record.close(Outcome())
+        self.record.deliver()
+        self.children.wait(lambda: None)
+        self.record.release()
+
+    def run(self, *values, error="", diverged=False, mode="min"):
+        trial, job = self.schedule.start_next()
+        for epoch, value in enumerate(values, 1):
+            point = {"epoch": epoch, "value": value, "metric": "score", "mode": mode, "last": epoch == 3}
+            if not self.schedule.goes_on(trial, point):
+                self.schedule.ended(trial, point)
+                return trial
+        if not error:
+            job.folders.model.mkdir(exist_ok=True)
+            (job.folders.model / "model.json").touch()
+        outcome = dataclasses.asdict(Outcome(int(bool(error)), error))
+        self.schedule.ended(trial, {"outcome": outcome, "diverged": diverged})
+        return trial
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_asha_remembers_earlier_trials_across_a_restart_and_spares_a_last_epoch(tmp_path, sign):
+    mode = "min" if sign == 1 else "max"
+    with Driver(tmp_path) as driver:
+        driver.run(3 * sign, 2 * sign, 1 * sign, mode=mode)
+    with Driver(tmp_path) as driver:
+        assert driver.run(4 * sign, 0, 0, mode=mode).state == "stopped early"
+        assert driver.run(2 * sign, 2 * sign, 2 * sign, mode=mode).state == "finished"
+        assert (driver.ledger.best().number, driver.schedule.start_next()) == (1, None)
+
+
+def test_a_trial_that_lost_to_one_which_then_diverged_is_run_to_its_end(tmp_path):
+    with Driver(tmp_path, trials=2) as driver:
+        driver.run(1, error="NaN", diverged=True)
+        assert driver.run(2, 2, 2).state == "stopped early"
+        again = driver.run(2, 2, 2)
+        assert (again.number, again.state, driver.schedule.has_work()) == (2, "finished", False)
+
+
+def test_on_a_new_machine_only_the_best_trial_is_brought_back(tmp_path):
+    with Driver(tmp_path, trials=2) as driver:
+        driver.run(2, 2, 2)
+        driver.run(1, 1, 1)
+    shutil.rmtree(tmp_path / "out")
+    with Driver(tmp_path, trials=2) as driver:
+        assert (driver.run(1, 1, 1).number, driver.schedule.has_work()) == (2, False)
+
+
+def test_one_mistake_ends_the_sweep_after_three_trials_which_a_restart_tries_again(tmp_path):
+    with Driver(tmp_path, trials=8) as driver:
+        driver.run(error="NaN", diverged=True)
+        for _ in range(3):
+            driver.run(error="no such column")
+        assert driver.schedule.start_next() is None
+    with Driver(tmp_path, trials=8) as driver:
+        assert [driver.run(1, 1, 1).number for _ in range(4)] == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("change", "resumes"), [({"trials": 5}, True), ({"epochs": 4}, False), ({"fresh": True}, False)]
+)
+def test_more_trials_go_on_with_a_sweep_but_more_epochs_make_another(tmp_path, change, resumes):
+    with Driver(tmp_path) as driver:
+        driver.run(1, 1, 1)
+    with Driver(tmp_path, **change) as driver:
+        assert len(driver.ledger.trials) == resumes
+
+
+def test_data_is_prepared_again_only_for_a_setting_that_the_preparation_reads(tmp_path):
+    with Driver(tmp_path) as driver:
+        for rows, offset in [(4, 1), (4, 2), (8, 1), (4, 3), (8, 2)]:
+            params = {"rows": rows, "offset": offset}
+            job = dataclasses.replace(driver.job, values=merge(driver.job.values, params))
+            task, state = prepared_task(job, params)
+            assert (state, task.settings.offset) == ({"rows": rows}, offset)
+    assert diary(tmp_path) == ["prepare"] * 2
+
+
+def test_the_report_ranks_the_trials_and_keeps_users_text_as_text(tmp_path):
+    space = {"model": ["<script>a</script>", "b"], "lr": {"loguniform": [1e-4, 1]}, "rows": {"randint": [1, 9]}}
+    with Driver(tmp_path, space=space) as driver:
+        driver.run(error="<img src=x>")
+        driver.run(1e30, 2, 2)
+        driver.run(1, 1, 1)
+    write_comparison(tmp_path / "out", driver.sweep.space)
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "Best: trial 3" in page
+    assert page.index(">3</a>") < page.index(">2</a>") < page.index(">1</a>")
+    assert page.count("<svg") == 4
+    assert "&lt;img src=x&gt;" in page
+    assert "<script" not in page
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [({"processes": 2}, "Each trial is one process"), ({"address": "ray://head:10001"}, "on a node of the cluster")],
+)
+def test_what_a_sweep_cannot_do_is_refused_before_ray_starts(tmp_path, flags, cause):
+    job = write_sweep(tmp_path, {"space": {"lr": [0.1]}})
+    assert cause in wellcar("tune", job, cwd=tmp_path, expect=2, **flags).stderr
+    assert cause in (tmp_path / "out" / "failure").read_text()
