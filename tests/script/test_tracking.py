@@ -3,6 +3,7 @@
 import json
 import socket
 
+from support.azureml_service import AzureML
 from support.jobs import read_json, wellcar
 from support.mlflow_server import points
 from support.scripts import facts, logged, run_script, write
@@ -105,3 +106,13 @@ def test_metric_lines_are_read_as_people_print_them_and_output_passes_unchanged(
         "last": [(0, 12)],
     }
     assert json.loads((tmp_path / "metrics.json").read_text())["loss"] == 0.25
+
+
+def test_a_scripts_lines_and_mlflow_calls_reach_its_azureml_run(tmp_path):
+    text = "import mlflow\nwith mlflow.start_run():\n    mlflow.log_metric('auc', 0.75, step=4)\nprint('## loss ##: 2')"
+    with AzureML(tmp_path) as service:
+        run = service.add_run("step")
+        env = service.environment(run, mlflow=True)
+        result = run_script(tmp_path, text, "--trackers", "azureml", "--tracking_timeout", 240, env=env)
+    assert (run.points("auc"), run.points("loss")) == ([(4, 0.75)], [(0, 2)])
+    assert "does not answer" not in result.stderr
