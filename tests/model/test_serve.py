@@ -53,11 +53,10 @@ def post(server, body, kind, accept="application/json"):
     return requests.post(f"{server.url}/invocations", body, headers={"Content-Type": kind, "Accept": accept})
 
 
-def test_it_listens_on_loopback_alone_and_answers_sagemakers_questions(server):
+def test_it_listens_on_loopback_alone_and_answers_ping(server):
     listening = {link.laddr.ip for link in psutil.Process(server.pid).net_connections() if link.status == "LISTEN"}
     assert listening == {"127.0.0.1"}
     assert requests.get(f"{server.url}/ping").status_code == 200
-    assert requests.get(f"{server.url}/execution-parameters").json()["MaxPayloadInMB"] == 1
     assert "POST /invocations" in requests.get(f"{server.url}/predict").json()["error"]
 
 

@@ -28,10 +28,6 @@ def application(model: Restored, max_request_mb: float) -> Starlette:
     async def ping(_: Request) -> Response:
         return Response()
 
-    async def execution_parameters(_: Request) -> Response:
-        payload = max(1, min(6, int(max_request_mb)))
-        return JSONResponse({"MaxConcurrentTransforms": 1, "BatchStrategy": "MULTI_RECORD", "MaxPayloadInMB": payload})
-
     async def invocations(request: Request) -> Response:
         types = (request.headers.get(name, "") for name in ("content-type", "accept"))
         try:
@@ -48,9 +44,9 @@ def application(model: Restored, max_request_mb: float) -> Starlette:
             return _failure(status, f"The model failed on these rows: {type(error).__name__}: {error}")
         return Response(reply, media_type=kind)
 
+    # No /execution-parameters: its defaults suit us, and the service and the SDK's local mode spell its values apart.
     routes = [
         Route("/ping", ping, methods=["GET", "POST"]),
-        Route("/execution-parameters", execution_parameters),
         Route("/invocations", invocations, methods=["POST"]),
     ]
     return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
