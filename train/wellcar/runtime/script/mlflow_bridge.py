@@ -7,6 +7,7 @@ metrics, params and tags go to the journal. Every other call reaches the server 
 
 import functools
 import json
+import logging
 import os
 import threading
 import time
@@ -97,6 +98,8 @@ class Bridge:
 def join(client_class: Any) -> None:
     """Change MLflow's TrackingServiceClient, through which both `mlflow.log_*` and MlflowClient go."""
     bridge = Bridge(**json.loads(os.environ["WELLCAR_MLFLOW"]))
+    # The image has sagemaker-mlflow, which warns on every request to any other server.
+    logging.getLogger("mlflow.tracking.request_header.registry").setLevel(logging.ERROR)
     start, create = client_class.__init__, client_class.create_run
     client_class.__init__ = lambda client, tracking_uri: start(client, bridge.settle(tracking_uri))
     client_class.create_run = lambda client, *args, **options: bridge.create_run(create, client, *args, **options)
