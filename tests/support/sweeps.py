@@ -49,7 +49,7 @@ def ray_cluster():
         with log.open("w") as file:
             head = psutil.Popen(
                 [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", *flags.split()],
-                env={**os.environ, **shared, "HOME": home, "PYTHONUNBUFFERED": "1"},
+                env={**os.environ, **shared, "HOME": home, "RAY_worker_niceness": "0", "PYTHONUNBUFFERED": "1"},
                 stdout=file,
                 stderr=subprocess.STDOUT,
             )

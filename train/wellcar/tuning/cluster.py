@@ -34,6 +34,8 @@ def load_ray(settings: SweepSettings) -> None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         # A busy machine, or an image that is still being fetched, needs longer than Ray's half minute.
         os.environ.setdefault("RAY_raylet_start_wait_time_s", "300")
+        # Ray lowers its workers' priority, which would put training behind the trackers' clients.
+        os.environ.setdefault("RAY_worker_niceness", "0")
     elif "://" in settings.address:
         raise UserError(f"address is {settings.address}. Run this on a node of the cluster, with HOST:PORT or auto.")
     require("optuna", "tune")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,6 +56,8 @@ class _Driver:
                     self.signals.interrupts = False
             except Interrupted:
                 outcome = stopped_by(self.signals.number)
+            except SystemExit:  # From the handler that Ray puts on SIGTERM as it starts.
+                outcome = stopped_by(signal.SIGTERM)
             except Exception as error:
                 self.failure = None if isinstance(error, FolderInUse) else self.failure
                 outcome = explain(error, [Path(tempfile.gettempdir())])
