@@ -135,3 +135,35 @@ def test_only_a_script_may_have_a_channel_in_pipe_mode(tmp_path):
     with pytest.raises(UserError, match="Pipe mode"):
         read_request([], environ)
     assert read_request([], environ | {"SAGEMAKER_PROGRAM": "train.py"}).sources["train"].piped
+
+
+def test_the_sdks_upload_is_fetched_installed_and_run_as_ranks(tmp_path):
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    files = {
+        "setup.py": "from setuptools import setup\nsetup(name='shop', version='3', package_dir={'': 'src'})",
+        "src/shop/__init__.py": "",
+        "train.py": "import os, shop\nprint('## ranks ##:', os.environ['WORLD_SIZE'])",
+    }
+    archive = shutil.make_archive(tmp_path / "sourcedir", "gztar", write(tmp_path / "project", files))
+    hyperparameters = {
+        "sagemaker_program": '"train.py"',
+        "sagemaker_submit_directory": '"s3://bucket/job/source/sourcedir.tar.gz"',
+        "sagemaker_torch_distributed_enabled": "true",
+    }
+    lay_out_sagemaker(tmp_path / "ml", hyperparameters, [])
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        endpoint = "http://{}:{}".format(*server.get_host_and_port())
+        s3 = boto3.client("s3", endpoint_url=endpoint)
+        s3.create_bucket(Bucket="bucket")
+        s3.upload_file(archive, "bucket", "job/source/sourcedir.tar.gz")
+        # pip reads the last variable's 0 as "no isolation".
+        env = {"AWS_ENDPOINT_URL": endpoint, "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+        wellcar("train", cwd=tmp_path, env=env | {"SAGEMAKER_BASE_DIR": str(tmp_path / "ml")}, trackers="none")
+    finally:
+        server.stop()
+    assert logged(tmp_path / "ml" / "output" / "data") == {"ranks": [(0, 1)]}
+    assert (tmp_path / "ml" / "code" / "train.py").exists()
