@@ -1,7 +1,9 @@
+import errno
 import json
 import os
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -61,3 +63,25 @@ def test_a_snapshot_reuses_its_buffers_and_keeps_weights_tied():
 def test_what_would_need_unpickling_is_refused_when_it_is_saved():
     with pytest.raises(UserError, match=r"cannot hold the object at callback\.thing"):
         Snapshot(keep=True).take({"callback": {"thing": object()}})
+
+
+def test_keys_that_are_numpy_numbers_come_back(tmp_path):
+    checkpoints = Checkpoints(FolderStore(str(tmp_path)), keep=1)
+    checkpoints.write(1, Snapshot(keep=True).take({"counts": {np.int64(3): np.float32(1)}}))
+    assert checkpoints.newest()["counts"] == {3: 1}
+
+
+def test_a_store_that_cannot_delete_or_sync_costs_one_warning(tmp_path, monkeypatch, capsys):
+    def refusal(number):
+        def refuse(*args):
+            raise OSError(number, os.strerror(number), "somewhere")
+
+        return refuse
+
+    monkeypatch.setattr(FolderStore, "delete", refusal(errno.EACCES))
+    monkeypatch.setattr(os, "fsync", refusal(errno.ENOTSUP))
+    checkpoints = Checkpoints(FolderStore(str(tmp_path)), keep=1)
+    for step in range(3):
+        checkpoints.write(step, {"step": step})
+    assert checkpoints.newest()["step"] == 2
+    assert capsys.readouterr().err.count("cannot be deleted") == 1

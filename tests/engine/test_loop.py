@@ -1,3 +1,4 @@
+import io
 import math
 import os
 import shutil
@@ -11,7 +12,13 @@ import wellcar
 from support.jobs import assert_same_weights, metric_lines
 from support.tagger import Tagger
 from support.toy import points
+from wellcar.engine.batches import DatasetBatches
+from wellcar.engine.best import monitor_mode
+from wellcar.engine.device import is_out_of_memory
 from wellcar.engine.meter import Diverged
+from wellcar.engine.progress import Progress
+from wellcar.engine.world import World
+from wellcar.job.metric_lines import print_metrics
 
 
 def values(folder, name):
@@ -224,6 +231,75 @@ def test_arrays_give_the_same_batches_in_memory_and_mapped(train, tmp_path, monk
     resident = train(Mapped, batch_size=16)
     monkeypatch.setattr("wellcar.engine.arrays.memory_limit", lambda: 0)
     assert_same_weights(train(Mapped, batch_size=16).weights, resident.weights)
+
+
+def test_arrays_take_a_mask_and_read_pandas_by_position():
+    import pandas as pd
+
+    column = pd.Series([10, 11, 12], index=[2, 1, 0])
+    data = wellcar.Arrays({"x": column, "y": [0, 1, 2]}, rows=column != 11)
+    batch = data.resident(torch.device("cpu"), 1).take(torch.arange(len(data)))
+    assert (batch["x"].tolist(), batch["y"].tolist()) == ([10, 12], [0, 2])
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_a_short_batch_is_dealt_whole_and_leaves_no_rank_one_sample_for_batch_norm(ranks):
+    settings = wellcar.Settings(batch_size=32)
+    for samples in range(34, 64):
+        worlds = [World(torch.device("cpu"), rank, ranks) for rank in range(ranks)]
+        dealt = [list(DatasetBatches("train", range(samples), list, settings, world)) for world in worlds]
+        pieces = [piece for shares in dealt for share in shares for piece in share.pieces]
+        assert sorted(sample for piece in pieces if piece.size for sample in piece.batch) == list(range(samples))
+        assert len(pieces) == 2 * ranks
+        assert all(2 <= len(piece.batch) <= -(-32 // ranks) for piece in pieces)
+
+
+def test_a_set_with_another_name_is_refused_not_ignored(session):
+    class Misnamed(Tagger):
+        def datasets(self):
+            return {name[:5]: data for name, data in super().datasets().items()}
+
+    with pytest.raises(wellcar.UserError, match="returned 'valid'"):
+        session(Misnamed)
+
+
+def test_state_that_cannot_be_saved_is_refused_before_the_first_step(session):
+    class Keeps(wellcar.Callback):
+        def state_dict(self):
+            return {"thing": object()}
+
+    run = session(with_callback(Keeps()), folder="run")
+    with pytest.raises(wellcar.UserError, match="cannot hold the object"):
+        run.run(lambda result: None)
+    assert run.state.step == 0
+
+
+@pytest.mark.parametrize("name", ["val_brier_score", "val_neg_log_loss", "val_accuracy_error"])
+def test_a_direction_that_a_name_does_not_settle_is_asked_for(name):
+    assert (monitor_mode("val_f1_score"), monitor_mode("val_rmse")) == ("max", "min")
+    with pytest.raises(wellcar.UserError, match="Set monitor_mode"):
+        monitor_mode(name)
+
+
+def test_each_librarys_word_for_out_of_memory_is_known():
+    assert is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"))
+    assert is_out_of_memory(RuntimeError("CUDA error: out of memory"))
+    assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))
+
+
+def test_a_terminal_that_was_closed_does_not_end_training(monkeypatch):
+    master, slave = os.openpty()
+    with io.TextIOWrapper(open(slave, "wb", buffering=0), write_through=True) as terminal:
+        monkeypatch.setenv("TERM", "xterm")
+        monkeypatch.setattr("sys.stderr", terminal)
+        monkeypatch.setattr("sys.stdout", terminal)
+        progress = Progress(10, 1, bar=True)
+        progress.show(1, 1, 0.5)
+        assert os.read(master, 1)
+        os.close(master)
+        progress.show(1, 2, 0.5)
+        progress.hide()
+        print_metrics({"loss": 0.5})
 
 
 def test_torchmetrics_objects_and_plain_functions_are_metrics(train):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.tagger import Tagger
 
+from support.tagger import Tagger
 from wellcar.engine import parallel
 
 

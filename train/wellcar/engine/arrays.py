@@ -14,15 +14,19 @@ class Arrays:
     """Named arrays with a row for each sample. A batch is a dict of tensors with the same names.
 
     They may be memory-mapped: they move to the device if they fit, and are read in place if not.
-    `rows` picks a subset without copying.
+    `rows`, as positions or as a mask, picks a subset without copying.
     """
 
     def __init__(self, columns: Mapping[str, Any], rows: npt.ArrayLike | None = None) -> None:
         lengths = {name: len(column) for name, column in columns.items()}
         if len(set(lengths.values())) != 1:
             raise ValueError(f"Arrays needs columns of one length, but got {lengths}.")
-        self.columns = dict(columns)
-        self.rows = None if rows is None else np.asarray(rows, dtype=np.int64)
+        # A pandas column would be indexed by its labels, not by position.
+        self.columns = {
+            name: column if isinstance(column, torch.Tensor | np.ndarray) else np.asarray(column)
+            for name, column in columns.items()
+        }
+        self.rows = None if rows is None else _positions(np.asarray(rows), max(lengths.values()))
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())) if self.rows is None else self.rows)
@@ -44,6 +48,12 @@ class Arrays:
         if size > room // 8:
             return None
         return Arrays({name: column.to(device) for name, column in self.take(torch.arange(len(self))).items()})
+
+
+def _positions(rows: npt.NDArray[Any], length: int) -> npt.NDArray[np.int64]:
+    if rows.dtype == bool and len(rows) != length:
+        raise ValueError(f"Arrays has {length} rows, but its mask has {len(rows)}.")
+    return np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64, copy=False)
 
 
 def _take(column: Any, indices: torch.Tensor) -> torch.Tensor:

@@ -84,7 +84,11 @@ class DatasetBatches:
                 yield Share([Piece(take(indices), size) for indices, size in parts], samples)
             return
         fetch = _Fetch(self._dataset, self._collate)
-        plan = self._plan(randomness.CPU)
+        # A tensor that is sent to a worker would take the whole epoch's order into shared memory with it.
+        plan = (
+            ([(indices.tolist(), size) for indices, size in parts], samples, seed)
+            for parts, samples, seed in self._plan(randomness.CPU)
+        )
         shares: Any = map(fetch.__getitem__, plan)
         if workers := self._count_workers(fetch):
             shares = DataLoader(
@@ -117,7 +121,7 @@ class DatasetBatches:
         if state["micro_batch_size"]:
             self.piece_size = min(self.piece_size, state["micro_batch_size"])
 
-    def _plan(self, device: torch.device) -> Iterator["_Order"]:
+    def _plan(self, device: torch.device) -> Iterator[tuple[list[tuple[torch.Tensor, int]], int, int]]:
         """Each remaining batch's indices for this rank. Every rank gets the same number of pieces."""
         seed, size, world = self._settings.seed, self._settings.batch_size, self._world
         if self._shuffled:
@@ -132,8 +136,10 @@ class DatasetBatches:
             parts = [(indices, samples)]
             if world.size > 1 or samples > self.piece_size:
                 pieces = -(-samples // (world.size * self.piece_size))
-                mine = indices.tensor_split(world.size)[world.rank].tensor_split(pieces)
-                # Two samples, since batch norm refuses one.
+                # Batch norm refuses to train on one sample, so a short batch goes to fewer ranks, and a filler has two.
+                takers = min(world.size, max(1, samples // 2)) if self._shuffled and self.piece_size > 2 else world.size
+                share = indices.tensor_split(takers)[world.rank] if world.rank < takers else indices[:0]
+                mine = share.tensor_split(pieces)
                 parts = [(part, len(part)) if len(part) else (indices[: min(2, self.piece_size)], 0) for part in mine]
             yield parts, samples, (epoch_seed + start) % 2**32
 
@@ -143,12 +149,12 @@ class DatasetBatches:
             if wanted is None:
                 spare = cpu_count() // self._world.local_size - 1
                 wanted = max(0, min(8, spare)) if self._world.device.type == "cuda" else 0
-            first = ([(torch.arange(self._largest), self._largest)], self._largest, 0)
+            first = ([(list(range(self._largest)), self._largest)], self._largest, 0)
             self._workers = wanted and fitting_workers(wanted, fetch[first], self._world.local_size)
         return self._workers
 
 
-_Order = tuple[list[tuple[torch.Tensor, int]], int, int]
+_Order = tuple[list[tuple[list[int], int]], int, int]
 
 
 @dataclass(frozen=True)
@@ -163,12 +169,12 @@ class _Fetch:
         with randomness.aside(seed):
             return Share([Piece(self._load(indices), size) for indices, size in parts], samples)
 
-    def _load(self, indices: torch.Tensor) -> Any:
+    def _load(self, indices: list[int]) -> Any:
         if isinstance(self.dataset, Arrays):
-            return self.dataset.take(indices)
+            return self.dataset.take(torch.tensor(indices))
         if many := getattr(self.dataset, "__getitems__", None):
-            return self.collate(many(indices.tolist()))
-        return self.collate([self.dataset[index] for index in indices.tolist()])
+            return self.collate(many(indices))
+        return self.collate([self.dataset[index] for index in indices])
 
 
 def _as_it_is(share: Any) -> Any:

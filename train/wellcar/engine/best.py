@@ -10,14 +10,15 @@ from wellcar.job.errors import UserError
 from wellcar.job.settings import Settings
 
 _LOWER = {"loss", "error", "err", "rmse", "mse", "mae", "mape", "perplexity", "ppl", "nll", "wer", "cer", "logloss"}
-_HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "r2", "score", "iou", "dice", "map", "bleu"}
+# Not `score`: a lower brier_score or fid_score is the better one.
+_HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "r2", "iou", "dice", "map", "bleu"}
 
 
 def monitor_mode(monitor: str, wanted: str = "auto") -> str:
     words = set(re.split(r"[^a-z0-9]+", monitor.lower()))
     if wanted != "auto":
         return wanted
-    if words & (_LOWER | _HIGHER):
+    if bool(words & _LOWER) != bool(words & _HIGHER) and not words & {"neg", "negative"}:
         return "min" if words & _LOWER else "max"
     raise UserError(f"Is a lower or a higher {monitor} better? Set monitor_mode to min or max.")
 

@@ -29,6 +29,7 @@ class Checkpoints:
     def __init__(self, store: Store, keep: int) -> None:
         self.store, self._keep = store, keep
         self._damaged: set[str] = set()
+        self._warned = False
 
     def newest(self) -> dict[str, Any] | None:
         """The state in the newest sound checkpoint."""
@@ -51,12 +52,19 @@ class Checkpoints:
         manifest = {"format_version": FORMAT_VERSION, "step": step, "bytes": size, "sha256": checksum}
         write_bytes(self.store, f"{stem}.json", json.dumps(manifest).encode())
         kept = [old for old in [*stems, stem] if old not in self._damaged][-self._keep :]
-        for old in stems:
-            if old not in kept:
-                self.store.delete(f"{old}.json")
-                self.store.delete(f"{old}.pt")
-        self._damaged.clear()
+        self._delete([old for old in stems if old not in kept])
         return f"{stem}.pt"
+
+    def _delete(self, stems: list[str]) -> None:
+        """A role that may write to S3 often may not delete there. That costs space, and must not cost the job."""
+        try:
+            for stem in stems:
+                self.store.delete(f"{stem}.json")
+                self.store.delete(f"{stem}.pt")
+        except OSError as error:
+            if not self._warned:
+                console.warn(f"Old checkpoints stay, since {error.filename} cannot be deleted: {error.strerror}.")
+            self._warned = True
 
     def _stems(self) -> list[str]:
         found = {(int(match[2]), match[1]) for name in self.store.names() if (match := _NAME.fullmatch(name))}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 
 from wellcar.job.errors import JobError, UserError
 from wellcar.job.gpus import count_gpus
+
+# cuBLAS, cuDNN, the CUDA runtime and the compiler each report it in their own way.
+_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|STATUS_ALLOC_FAILED|CUDA (error: )?out of memory")
 
 
 def choose_device(wanted: str | torch.device) -> torch.device:
@@ -23,7 +27,8 @@ def choose_device(wanted: str | torch.device) -> torch.device:
         if device.index is None:
             # Some launchers show each rank only its own GPU.
             alone = torch.cuda.device_count() <= 1
-            device = torch.device("cuda", 0 if alone else int(os.environ.get("LOCAL_RANK", 0)))
+            index = 0 if alone else os.environ.get("LOCAL_RANK") or torch.cuda.current_device()
+            device = torch.device("cuda", int(index))
         torch.cuda.set_device(device)
         # Only a kernel shows that this build of torch has code for this GPU.
         torch.ones(1, device=device).add_(1).item()
@@ -57,5 +62,5 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
     )

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from wellcar.job.errors import UserError
 
 
+def describe_epochs(done: int) -> str:
+    return f"after {done} epoch{'s' * (done > 1)}" if done else "in the first epoch"
+
+
 @dataclass(frozen=True)
 class Length:
     epochs: int | None
@@ -28,6 +32,6 @@ class Length:
         """A longer run's weights would not be what was asked for."""
         if (self.epochs and epoch + bool(position) > self.epochs) or (self.max_steps and step > self.max_steps):
             raise UserError(
-                f"This job's checkpoint is at step {step}, after {epoch} epochs, which is more than was asked for. "
+                f"This job's checkpoint is at step {step}, {describe_epochs(epoch)}, which is more than was asked for. "
                 "Ask for at least that much, give another output or checkpoint folder, or start over with --fresh."
             )

@@ -104,8 +104,10 @@ class Loop:
         state, epoch = self.state, self.state.epoch + 1
         if not state.batches.position:
             raise UserError(f"The loader gave no batch in epoch {epoch}. It is empty, or can be read only once.")
-        self._flush()
+        draining = time.monotonic()
+        self._flush()  # A GPU may still be many steps behind.
         began = time.monotonic()
+        state.meter.seconds["compute"] += began - draining
         scores = self.score(self.validation, "val").values if self.validation else {}
         if not math.isfinite(scores.get("val_loss", 0)):
             raise Diverged(f"The validation loss is {scores['val_loss']} at step {state.step}.")

@@ -26,6 +26,8 @@ def settle_micro_batch(task: Task, model: nn.Module, batches: DatasetBatches, wo
         buffer.copy_(buffers[name])
     if task.settings.strategy == "fsdp":
         model.cpu()
+    # The trials leave nearly all of the GPU in torch's cache, and NCCL has yet to allocate its own buffers.
+    torch.cuda.empty_cache()
     batches.piece_size = world.broadcast(min(world.gather(batches.piece_size), default=None))
     if batches.piece_size < before:
         console.say(f"To fit in memory, each process takes its share of a batch in pieces of {batches.piece_size}.")
@@ -36,8 +38,9 @@ def _fits(task: Task, model: nn.Module, batches: DatasetBatches, device: torch.d
     try:
         model.to(device)
         # Room for what training adds: two optimizer moments, DDP's buckets and accumulated gradients.
+        # Sharded, all of that is no more than the whole weights and gradients that are here.
         trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-        _reserve = torch.empty(4 * trained, dtype=torch.uint8, device=device)
+        _reserve = torch.empty(0 if task.settings.strategy == "fsdp" else 4 * trained, dtype=torch.uint8, device=device)
         with autocast(choose_precision(task.settings.precision, device), device):
             loss = task_loss(task, model, next(iter(batches)).pieces[0].batch)
         loss.value.backward()

@@ -1,5 +1,6 @@
 """Show how far training is: a bar on a terminal, plain timed lines in a log."""
 
+import contextlib
 import sys
 import time
 from datetime import timedelta
@@ -31,9 +32,11 @@ class Progress:
             if self._total:
                 text += f", {timedelta(seconds=round((self._total - step) / speed))} left"
         if self._wants_bar:
-            self._bar = self._bar or self._open()
-            self._bar.update(self._bar.task_ids[0], description=self.label(epoch), completed=step, text=text)
-            self._bar.refresh()
+            # A terminal that has been closed must not keep the stop that follows from saving.
+            with contextlib.suppress(OSError):
+                self._bar = self._bar or self._open()
+                self._bar.update(self._bar.task_ids[0], description=self.label(epoch), completed=step, text=text)
+                self._bar.refresh()
         elif now - self._last_line >= _LINE_SECONDS:
             self._last_line = now
             console.say(f"{self.label(epoch)}, step {step}{f'/{self._total}' if self._total else ''}: {text}")
@@ -41,7 +44,8 @@ class Progress:
     def hide(self) -> None:
         """Clear the bar, so that what is printed next starts a line."""
         if self._bar:
-            self._bar.stop()
+            with contextlib.suppress(OSError):
+                self._bar.stop()
             self._bar = None
 
     def _open(self) -> Any:

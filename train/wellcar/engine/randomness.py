@@ -27,8 +27,9 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
     """Only tensors and plain values, so that it loads with `weights_only`."""
-    name, keys, *rest = np.random.get_state()
-    state = {"python": random.getstate(), "numpy": (name, keys.tolist(), *rest), "torch": torch.get_rng_state()}  # type: ignore[union-attr]
+    numpy: Any = np.random.get_state()
+    name, keys, *rest = numpy
+    state = {"python": random.getstate(), "numpy": (name, keys.tolist(), *rest), "torch": torch.get_rng_state()}
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
     return state

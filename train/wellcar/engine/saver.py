@@ -21,7 +21,8 @@ class Saver:
 
     def __init__(self, checkpoints: Checkpoints, settings: Settings, world: World, journal: Journal | None) -> None:
         every = settings.checkpoint_every
-        self._steps, self._seconds = (int(every), 0.0) if every.isdecimal() else (0, seconds(every))
+        self._steps = int(every) if every.isdecimal() else 0
+        self._seconds = 0.0 if self._steps else float(seconds(every))
         self._checkpoints, self._leads, self._journal = checkpoints, world.leads, journal
         self._snapshot = Snapshot(world.leads, pinned=world.device.type == "cuda")
         self._thread = ThreadPoolExecutor(1, "checkpoint")

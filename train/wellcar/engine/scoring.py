@@ -54,7 +54,7 @@ def _score(parallel: Parallel, batches: Batches, prefix: str, tick: Callable[[bo
     task, world = parallel.task, parallel.world
     precision = choose_precision(task.settings.precision, world.device)
     metrics = _Metrics(task)
-    sums = torch.zeros(2, dtype=torch.float64)
+    sums, share = torch.zeros(2, dtype=torch.float64), None
     for share in batches:
         results = []
         for piece in share.pieces:
@@ -67,8 +67,11 @@ def _score(parallel: Parallel, batches: Batches, prefix: str, tick: Callable[[bo
             for output, target in gathered:
                 metrics.update(output, target)
         tick(False)
+    if share is None:
+        raise UserError("The loader that is scored gave no batch. It is empty, or can be read only once.")
     tick(True)
-    values, chart = {}, None
+    values: dict[str, float] = {}
+    chart = None
     if every_sum := world.gather(sums):
         total, count = torch.stack(every_sum).sum(0).tolist()
         values, chart = metrics.compute()

@@ -12,7 +12,7 @@ from wellcar.engine.best import Best, check_monitor
 from wellcar.engine.callbacks import Callback
 from wellcar.engine.checkpoints import Checkpoints
 from wellcar.engine.device import describe_device
-from wellcar.engine.length import Length
+from wellcar.engine.length import Length, describe_epochs
 from wellcar.engine.loop import Loop
 from wellcar.engine.meter import Meter
 from wellcar.engine.optimizers import Schedule
@@ -63,6 +63,8 @@ class Session:
         keep_best: bool,
     ) -> None:
         """`sets` has `train`, and may have `validation` and `test`. Without `keep_best`, the last weights stay."""
+        if stray := sorted(sets.keys() - {"train", "validation", "test"}):
+            raise UserError(f"datasets() returned {stray[0]!r}, but the sets are named train, validation and test.")
         settings, world, train = parallel.task.settings, parallel.world, sets["train"]
         validation, self._test = sets.get("validation"), sets.get("test")
         if (settings.monitor or "").startswith("val_") and validation is None:
@@ -89,7 +91,7 @@ class Session:
             length,
             Schedule(optimizer, settings, length.total_steps),
             validation,
-            around.checkpoints and Saver(around.checkpoints, settings, world, around.journal),
+            Saver(around.checkpoints, settings, world, around.journal) if around.checkpoints else None,
             Reporter(around.journal, progress, world.leads),
             around.heartbeat,
             StopRequest(around.heartbeat, around.supervised, alone=world.size == 1),
@@ -106,6 +108,8 @@ class Session:
             for callback in state.callbacks:
                 callback.on_start(state)
             self._announce()
+            if loop.saver:
+                state.check_savable()
             try:
                 self._check_monitor()
                 loop.run()
@@ -132,11 +136,15 @@ class Session:
             f"Training {model} ({parameters:,} parameters, {precision}) on {device}"
             + (f", in {state.world.size} processes." if state.world.size > 1 else ".")
         )
-        count = "An unknown number of batches" if batches.steps is None else f"{batches.steps:,} batches"
+        count = (
+            "An unknown number of batches"
+            if batches.steps is None
+            else f"{batches.steps:,} batch{'es' * (batches.steps != 1)}"
+        )
         console.say(f"{count}{f' of size {batches.batch_size}' if batches.batch_size else ''} in an epoch.")
         if state.step:
             ending = "training had finished, so only the outputs are written" if loop.finished() else "going on"
-            console.say(f"Resumed from the checkpoint at step {state.step}, after {state.epoch} epochs: {ending}.")
+            console.say(f"Resumed from the checkpoint at step {state.step}, {describe_epochs(state.epoch)}: {ending}.")
         derived = {"epochs": loop.length.total_epochs, "model_class": model, "parameters": parameters}
         params = {**state.parallel.task.settings.model_dump(mode="json"), **derived, "monitor": state.best.monitor}
         loop.reporter.note("params", values=redact({name: item for name, item in params.items() if item is not None}))

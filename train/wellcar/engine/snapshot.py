@@ -28,7 +28,8 @@ class Snapshot:
         if isinstance(value, torch.Tensor):
             return self._copy_tensor(value.detach(), path, tied)
         if isinstance(value, Mapping):
-            return {key: self._copy(item, (*path, key), tied) for key, item in value.items()}
+            # A key that is a numpy number would be saved, and then refused by the load.
+            return {self._copy(key, path, tied): self._copy(item, (*path, key), tied) for key, item in value.items()}
         if type(value) in _PLAIN:
             return value
         if isinstance(value, list | tuple | set):

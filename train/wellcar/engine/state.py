@@ -73,6 +73,10 @@ class TrainingState:
     def parameter_names(self) -> list[str]:
         return [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
 
+    def check_savable(self) -> None:
+        """State that no checkpoint can hold must not show only when the training has been paid for."""
+        Snapshot(keep=False).take({name: part.state_dict() for name, part in self._parts().items()})
+
     def state_dict(self) -> dict[str, Any]:
         """Live tensors, without the best weights. Every rank must call this."""
         self.meter.settle()

@@ -38,7 +38,8 @@ class Stepper:
             return self._accumulate(share.pieces)
         loss = self._forward(share.pieces[0])
         self._backward(loss.value)
-        return loss.value.detach(), share.samples if loss.count is None else loss.count
+        # A copy, since CUDA graphs write each step's output over the last, and the meter reads it later.
+        return loss.value.detach().clone(), share.samples if loss.count is None else loss.count
 
     def update(self) -> None:
         if self._clip_norm:

@@ -6,7 +6,9 @@ _DEPTH = 3
 
 
 def count_parameters(module: nn.Module, trained_only: bool = False) -> int:
-    return sum(p.numel() for p in module.parameters() if p.requires_grad or not trained_only)
+    """A lazy layer has none until its first batch."""
+    counted = (p for p in module.parameters() if p.requires_grad or not trained_only)
+    return sum(p.numel() for p in counted if not nn.parameter.is_lazy(p))
 
 
 def summarize(model: nn.Module) -> str:

@@ -17,7 +17,7 @@ def metric_line(name: str, value: float) -> str:
 
 
 def print_metrics(metrics: Mapping[str, float]) -> None:
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(OSError):  # A reader or a terminal that has gone away.
         sys.stdout.write("".join(metric_line(name, value) + "\n" for name, value in metrics.items()))
         sys.stdout.flush()
 

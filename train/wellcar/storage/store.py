@@ -1,6 +1,7 @@
 """Named, immutable files. Cloud mounts have no rename or lock, so a store needs neither."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -56,7 +57,7 @@ class FolderStore:
             with path.open("wb") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                _sync(file)
         except BaseException as error:
             with contextlib.suppress(OSError):
                 path.unlink()  # Half a file only takes up a disk that may be full.
@@ -66,6 +67,15 @@ class FolderStore:
 
     def delete(self, name: str) -> None:
         Path(self.location, name).unlink(missing_ok=True)
+
+
+def _sync(file: IO[bytes]) -> None:
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        # Some mounts have no such call, and upload a file when it is closed.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
 
 
 def open_store(location: str) -> Store:
