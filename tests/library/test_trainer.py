@@ -3,15 +3,19 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 import wellcar
 from support.jobs import assert_same_weights, free_port, metric_lines, read_json, weights
 from support.toy import statuses
+from wellcar.library.identity import identify
+from wellcar.library.loader import LoaderBatches
 
 X = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
 Y = (X.sum(1) > 0).long()
@@ -229,3 +233,129 @@ def test_under_a_launcher_each_ranks_loader_is_its_share(tmp_path):
     assert [rank.communicate()[0].count(b"## loss ##") for rank in ranks] == [3, 0]
     assert [rank.returncode for rank in ranks] == [0, 0]
     torch.testing.assert_close(weights(tmp_path / "model-2"), weights(tmp_path / "model-1"))
+
+
+def test_ranks_with_different_numbers_of_batches_are_refused():
+    two = SimpleNamespace(gather=lambda steps: [steps, steps + 1], broadcast=lambda value: value)
+    with pytest.raises(wellcar.UserError, match="have 1 and 2 batches"):
+        LoaderBatches([(X, Y)], two, None)
+
+
+class Scaled(nn.Linear):
+    def __init__(self, scale, activation=torch.relu):
+        super().__init__(4, 2)
+        self.scale, self.activation = scale, activation
+
+
+def weighted(weight):
+    return lambda output, target: weight * nn.functional.cross_entropy(output, target)
+
+
+def fingerprint(loader=((X, Y),), network=None, loss=nn.functional.cross_entropy, ranks=1, **options):
+    network = network or nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(network.parameters(), **{"lr": 0.1, "momentum": 0.9, **options})
+    return identify(wellcar.Settings(), {"train": loader}, network, optimizer, loss, ranks).fingerprint
+
+
+VARIED = {
+    "fold": lambda n: {"loader": DataLoader(TensorDataset(X, Y), 8, sampler=SubsetRandomSampler(range(n, n + 20)))},
+    "subset": lambda n: {"loader": DataLoader(Subset(Noisy(0), [*range(39), 40 + n]), 8)},
+    "drop_last": lambda n: {"loader": DataLoader(TensorDataset(X, Y), 8, drop_last=n == 1)},
+    "collate": lambda n: {"loader": DataLoader(Noisy(), 8, collate_fn=partial(sorted, reverse=n == 1))},
+    "partial": lambda n: {"loss": partial(nn.functional.cross_entropy, label_smoothing=n / 10)},
+    "closure": lambda n: {"loss": weighted(n)},
+    "class weights": lambda n: {"loss": nn.CrossEntropyLoss(torch.tensor([1.0, n]))},
+    "attribute": lambda n: {"network": Scaled(n)},
+    "activation": lambda n: {"network": Scaled(1, torch.tanh if n == 1 else torch.relu)},
+    "heads": lambda n: {"network": nn.MultiheadAttention(4, n)},
+    "whole lr": lambda n: {"lr": n},
+    "nesterov": lambda n: {"nesterov": n == 1},
+    "ranks": lambda n: {"ranks": n},
+}
+
+
+@pytest.mark.parametrize("varied", VARIED)
+def test_runs_that_share_a_checkpoint_folder_are_told_apart(varied):
+    first, again, other = (fingerprint(**VARIED[varied](n)) for n in (1, 1, 2))
+    assert first == again != other
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, output, target):
+        return nn.functional.cross_entropy(output / self.temperature, target)
+
+
+def test_lazy_layers_and_a_loss_that_learns_resume():
+    def run(epochs, **settings):
+        torch.manual_seed(0)
+        network, loss = nn.LazyLinear(2), Tempered()
+        optimizer = torch.optim.Adam([*network.parameters(), *loss.parameters()], 0.1)
+        wellcar.Trainer(**settings).run([(X, Y)], network, optimizer, loss, epochs)
+        return dict(network.state_dict())
+
+    run(2, checkpoint_dir="c")
+    assert_same_weights(run(4, checkpoint_dir="c"), run(4))
+
+
+def test_a_signal_in_the_last_moments_still_ends_the_program(tmp_path):
+    class Late(wellcar.Callback):
+        def on_end(self, run, metrics):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="143"):
+        wellcar.Trainer(callbacks=[Late()]).run(*parts(), 1, model_dir="model")
+    assert read_json(tmp_path / "model" / "model.json")["complete"] is True
+
+
+def test_data_workers_are_out_of_reach_of_a_signal_to_the_programs_group():
+    seen = []
+
+    def collate(samples):
+        return X[:2], torch.tensor([os.getpgrp(), int(os.environ["STARTED"])])
+
+    def loss(output, target):
+        seen.append(target.tolist())
+        return output.sum()
+
+    def start(index):
+        os.environ["STARTED"] = "7"
+
+    loader = DataLoader(Noisy(), 50, num_workers=1, collate_fn=collate, worker_init_fn=start)
+    wellcar.Trainer().run(loader, *parts()[1:3], loss, 1)
+    ((group, started),) = seen
+    assert group != os.getpgrp()
+    assert started == 7
+    assert loader.worker_init_fn is start
+
+
+def test_an_optimizer_of_another_network_is_refused():
+    with pytest.raises(wellcar.UserError, match="holds none of this network's parameters"):
+        wellcar.Trainer().run(*parts()[:2], *parts()[2:], 1)
+
+
+def test_one_metric_needs_no_list_and_two_need_different_names():
+    def one(output, target):
+        return 1
+
+    assert wellcar.Trainer().run(*parts(), 1, validation=[(X, Y)], metrics=one)["val_one"] == 1
+    with pytest.raises(wellcar.UserError, match="name of its own"):
+        wellcar.Trainer().run(*parts(), 1, validation=[(X, Y)], metrics=[one, one])
+
+
+def test_validation_that_can_be_read_only_once_is_named():
+    with pytest.raises(wellcar.UserError, match="can be read only once"):
+        wellcar.Trainer().run(*parts(), 2, validation=iter([(X, Y)]))
+
+
+def test_the_loss_and_its_class_weights_move_to_the_device():
+    class Moved(nn.CrossEntropyLoss):
+        def to(self, device):
+            self.device = device
+
+    loss = Moved()
+    wellcar.Trainer().run(*parts()[:3], loss, 1, "cpu")
+    assert loss.device == torch.device("cpu")

@@ -1,8 +1,10 @@
 """A user's DataLoader as the loop's batch source. It is iterated as a plain loop would, so the weights are the same."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,18 +23,22 @@ class LoaderBatches:
     batch_size: int | None
 
     def __init__(self, loader: Iterable[Any], world: World, piece_size: int | None) -> None:
-        self._loader: Any = _within_shared_memory(loader, world)
+        self._loader: Any = _with_safe_workers(loader, world)
         self._world, self._piece_size = world, piece_size
         try:
             self.steps = len(self._loader)
         except TypeError:
             self.steps = None
+        if len(counts := set(world.broadcast(world.gather(self.steps)))) > 1:
+            raise UserError(
+                f"The ranks' loaders have {' and '.join(sorted(map(str, counts)))} batches, so some would wait. "
+                "Give each the same number, as a DistributedSampler does."
+            )
         sampler = getattr(loader, "batch_sampler", None)
         self.batch_size = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
         self.epoch = self.position = 0
         # The loader and whatever orders its samples. Any of them may have a generator, or want the epoch.
-        parts = (loader, getattr(loader, "sampler", None), sampler, getattr(sampler, "sampler", None))
-        self._parts = [part for part in parts if part is not None]
+        self._parts = [self._loader, *samplers(loader)]
         self._epoch_start: dict[str, Any] | None = None
         self._restored = False
 
@@ -99,6 +105,12 @@ class LoaderBatches:
         return Share(pieces, size * self._world.size)
 
 
+def samplers(loader: Any) -> list[Any]:
+    batcher = getattr(loader, "batch_sampler", None)
+    parts = (getattr(loader, "sampler", None), batcher, getattr(batcher, "sampler", None))
+    return [part for part in parts if part is not None]
+
+
 def first_samples(loader: Any, count: int) -> list[Any]:
     """From a map-style dataset, with fixed random numbers and no effect on later ones."""
     dataset = getattr(loader, "dataset", None)
@@ -136,12 +148,19 @@ def _rows(batch: Any, start: int, count: int) -> Any:
     return map_tensors(batch, lambda tensor: tensor[start : start + count])
 
 
-def _within_shared_memory(loader: Any, world: World) -> Any:
+def _with_safe_workers(loader: Any, world: World) -> Any:
+    """A copy whose workers fit in shared memory, and outlive a stop for long enough that it can be saved."""
     if not isinstance(loader, DataLoader) or not loader.num_workers:
         return loader
     batch = first_samples(loader, 1) * (loader.batch_size or 1)
     workers = fitting_workers(loader.num_workers, batch, world.local_size, loader.prefetch_factor or 2)
-    if workers < loader.num_workers:
-        loader = copy.copy(loader)
-        vars(loader).update(num_workers=workers, timeout=loader.timeout if workers else 0)
+    loader, start = copy.copy(loader), functools.partial(_start_worker, loader.worker_init_fn)
+    vars(loader).update(num_workers=workers, timeout=loader.timeout if workers else 0, worker_init_fn=start)
     return loader
+
+
+def _start_worker(own: Callable[[int], None] | None, index: int) -> None:
+    # torchrun and the terminal signal a whole process group, and torch raises wherever it is when a worker dies.
+    os.setpgid(0, 0)
+    if own:
+        own(index)

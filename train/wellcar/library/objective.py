@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from wellcar.engine import randomness
+from wellcar.engine.callbacks import Callback
 from wellcar.engine.nests import map_tensors, tensors_in
 from wellcar.engine.task import Loss, Metric, Task
+from wellcar.job.errors import UserError
 
 _MOST_TRIALS = 16
 
@@ -19,10 +21,10 @@ class NetworkTask(Task):
         self,
         network: nn.Module,
         loss_func: Callable[[Any, Any], torch.Tensor],
-        metrics: Mapping[str, Metric] | Iterable[Metric],
+        metrics: Metric | Mapping[str, Metric] | Iterable[Metric],
     ) -> None:
-        self._loss_func = loss_func
-        self._metrics = dict(metrics) if isinstance(metrics, Mapping) else {_name(metric): metric for metric in metrics}
+        self.loss_func = loss_func
+        self._metrics = _named(metrics)
         self._float = next((p.dtype for p in network.parameters() if p.is_floating_point()), torch.get_default_dtype())
         self._types: list[torch.dtype] | None = None
         self.summed = getattr(loss_func, "reduction", None) == "sum"
@@ -30,13 +32,16 @@ class NetworkTask(Task):
     def metrics(self) -> Mapping[str, Metric]:
         return self._metrics
 
+    def callbacks(self) -> list[Callback]:
+        return [_LossState(self.loss_func)] if isinstance(self.loss_func, nn.Module) else []
+
     def loss(self, model: nn.Module, batch: Any) -> Loss:
         features, target = batch
         if self._types is None:
             self._types = self._choose_types(model, features)
         output = model(_cast(features, self._types))
         target = map_tensors(target, self._cast_target)
-        value = self._loss_func(output, target)
+        value = self.loss_func(output, target)
         if self.summed:
             # Reported as a mean, with the gradient of the sum.
             value = value.detach() / len(tensors_in(target)[0]) + (value - value.detach())
@@ -68,6 +73,13 @@ class NetworkTask(Task):
         )
 
 
+class _LossState(Callback):
+    """A loss can have parameters of its own, which are no part of the model but are part of a checkpoint."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        self.state_dict, self.load_state_dict = loss.state_dict, loss.load_state_dict
+
+
 def _cast(features: Any, types: list[torch.dtype]) -> Any:
     # A batch may hold more tensors than the first did, as a list of images does.
     remaining = itertools.chain(types, itertools.repeat(types[-1] if types else torch.float32))
@@ -82,10 +94,22 @@ def _runs(model: nn.Module, features: Any, types: list[torch.dtype]) -> bool:
     except (RuntimeError, IndexError, TypeError):
         return False
     finally:
+        torch.clear_autocast_cache()  # Or the real pass would reuse weights that were cast without gradients.
         for module, mode in modes:
             module.training = mode
     return True
 
 
-def _name(metric: Metric) -> str:
-    return str(getattr(metric, "__name__", type(metric).__name__)).lower()
+def _named(metrics: Any) -> dict[str, Metric]:
+    if isinstance(metrics, Mapping):
+        return dict(metrics)
+    named: dict[str, Metric] = {}
+    for metric in [metrics] if callable(metrics) or hasattr(metrics, "compute") else metrics:
+        name = str(getattr(metric, "__name__", type(metric).__name__)).lower()
+        if name in named or not name.isidentifier() or not (callable(metric) or hasattr(metric, "compute")):
+            raise UserError(
+                f"Each metric must be a function or a metric object with a name of its own, and {metric!r} is not. "
+                'Pass a dict, as in metrics={"accuracy": function}.'
+            )
+        named[name] = metric
+    return named

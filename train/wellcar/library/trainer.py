@@ -68,7 +68,7 @@ class Trainer:
             raise UserError(f"Trainer does not take {name}: {_DECIDED[name]}.")
         device = settings.pop("device", None)
         self._device = "auto" if device is None else device
-        self._settings = validate(Settings, {"precision": "fp32", **settings})
+        self._settings = validate(Settings, {**settings, "precision": settings.get("precision") or "fp32"})
         self._callbacks, self._live = list(callbacks), {"azureml": azureml_run, "wandb": wandb_run}
 
     def run(
@@ -82,7 +82,7 @@ class Trainer:
         model_dir: str | os.PathLike[str] | None = None,
         *,
         validation: Iterable[Any] | None = None,
-        metrics: Mapping[str, Metric] | Iterable[Metric] = (),
+        metrics: Metric | Mapping[str, Metric] | Iterable[Metric] = (),
     ) -> dict[str, float]:
         """Train on `(features, target)` batches, and return the metrics of the weights that `network` is left with.
 
@@ -97,6 +97,7 @@ class Trainer:
         task.settings = settings
         if task.metrics() and validation is None:
             raise UserError("metrics are taken on validation data: pass a DataLoader as validation= too.")
+        _check_optimizer(optimizer, network)
         world = join_world(choose_device(self._device if device is None else device))
         if task.summed and (settings.micro_batch_size or world.size > 1):
             raise UserError('A batch that is split needs a loss with reduction="mean", not "sum".')
@@ -107,7 +108,9 @@ class Trainer:
             check_writable("model_dir", folder)
         loaders = {"train": dataloader, **({} if validation is None else {"validation": validation})}
         location = checkpoint_location(settings.checkpoint_dir)
-        identity = identify(settings, loaders, network, optimizer, loss_func) if location else Identity({}, {})
+        identity = (
+            identify(settings, loaders, network, optimizer, loss_func, world.size) if location else Identity({}, {})
+        )
         with contextlib.ExitStack() as cleanup:
             record, around = self._surround(cleanup, settings, world, location, identity, type(network).__name__)
             try:
@@ -121,10 +124,11 @@ class Trainer:
                 if record:
                     record.close(outcome)
                     record.deliver((settings.stop_timeout or 8) / 2 if outcome.stopped else None)
-        if not result.complete:
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(outcome.code)
-        if folder:
+        if folder and result.complete:
             console.say(f"Model: {folder}")
+        # A signal that came too late to cut this run short must still end the program.
+        if number or not result.complete:
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + (number or signal.SIGTERM))
         return result.metrics
 
     def _surround(
@@ -138,7 +142,7 @@ class Trainer:
     ) -> tuple[Record | None, Surroundings]:
         """Start a run's record, or join that of the job which this program runs inside."""
         store = open_store(location).child(identity.fingerprint) if location else None
-        checkpoints = store and Checkpoints(store, settings.keep_checkpoints)
+        checkpoints = Checkpoints(store, settings.keep_checkpoints) if store else None
         if not world.leads:
             return None, Surroundings(None, checkpoints)
         if location:
@@ -175,10 +179,12 @@ class Trainer:
         for group in optimizer.param_groups if "lr" in settings.model_fields_set else ():
             group["lr"] = settings.lr
         parallel = Parallel(task, network if network.training else network.train(), world)
+        if isinstance(task.loss_func, nn.Module):
+            task.loss_func.to(world.device)  # Its class weights.
         if optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # This moves its state to its parameters' device.
         sets = {name: LoaderBatches(loader, world, settings.micro_batch_size) for name, loader in loaders.items()}
-        callbacks = [*self._callbacks, *(watch_callbacks(settings, journal) if journal else ())]
+        callbacks = [*self._callbacks, *task.callbacks(), *(watch_callbacks(settings, journal) if journal else ())]
         session = Session(parallel, optimizer, sets, callbacks, around, keep_best=False)
         checkpoint = around.checkpoints.newest() if around.checkpoints and world.leads else None
         if world.broadcast(checkpoint is not None):
@@ -196,6 +202,16 @@ class Trainer:
         finally:
             if session.loop.schedule.active:
                 session.loop.schedule.scale(1)
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer, network: nn.Module) -> None:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    trainable = {id(parameter) for parameter in network.parameters() if parameter.requires_grad}
+    if trainable and not trainable & held:
+        raise UserError(
+            "The optimizer holds none of this network's parameters, so nothing would be learned. "
+            "Make it from network.parameters(), after the network."
+        )
 
 
 def _without_wrappers(network: nn.Module, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
