@@ -19,6 +19,8 @@ RESAVED = {
     "windows": CLEAN.encode("cp1252"),
     "tabs at line ends": CLEAN.replace("\n", "\t\n").encode(),
     "no-break spaces": CLEAN.replace("\n  ", "\n\xa0\xa0").encode(),
+    "no-break spaces after names": CLEAN.replace(": ", ":\xa0").encode(),
+    "json with a comment": json.dumps(AS_JSON, indent=2).replace("{\n", '{\n  // "lr": 1,\n').encode(),
     "json with tabs": json.dumps(AS_JSON, indent="\t").encode(),
 }
 
@@ -57,6 +59,8 @@ def test_sections_keep_their_types(tmp_path):
     ("content", "message"),
     [
         ("lr: 1\nlr: 2\n", "line 2: 'lr' is set twice"),
+        ("batch_size: 1\nbatch-size: 2\n", "line 2: 'batch-size' is set twice"),
+        ("\n", "is empty"),
         ("settings:\n\tlr: 1\n", "line 2"),
         ("settings: {}\nepochs: 3\n", "Put settings under `settings`"),
         ("- a\n", "expected lines of `name: value`"),

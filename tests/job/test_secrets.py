@@ -11,7 +11,7 @@ def test_secret_names(name):
     assert secrets.is_secret(name)
 
 
-@pytest.mark.parametrize("name", ["max_tokens", "tokenizer", "pad_token", "label_key", "keep_checkpoints", "monkey"])
+@pytest.mark.parametrize("name", ["max_tokens", "tokenizer", "pad_token", "split_key", "keep_checkpoints", "monkey"])
 def test_ordinary_names(name):
     assert not secrets.is_secret(name)
 

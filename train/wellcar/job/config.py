@@ -36,10 +36,12 @@ class JobFile:
 def read_job_file(path: str | Path) -> JobFile:
     path = Path(path).expanduser().absolute()
     text = _read_text(path)
+    if not text.strip():
+        raise UserError(f"The config file {path} is empty. Check that it was saved or uploaded whole.")
     if text.lstrip().startswith("{"):
-        # JSON is YAML, but for tabs between tokens and for escaped surrogate pairs.
+        # JSON is YAML, but for tabs between tokens, escaped surrogate pairs, and the comments that editors allow.
         text = re.sub(r"(\\ud[89ab]\w\w\\ud[c-f]\w\w)", lambda m: json.loads(f'"{m[1]}"'), text, flags=re.IGNORECASE)
-        text = text.replace("\t", " ")
+        text = re.sub(r"(?m)^ *//.*", "", text.replace("\t", " "))
     loader = _Loader(text)
     try:
         entries = dict(_entries(path, _checked(path, loader.get_single_node()), loader))
@@ -49,6 +51,7 @@ def read_job_file(path: str | Path) -> JobFile:
             raise UserError(f"{path}: {stray[0]!r} is none of {', '.join(SECTIONS)}. Put settings under `settings`.")
         else:
             settings = dict(_entries(path, entries.get("settings"), loader))
+        _check_spellings(path, settings)
         values = {name: _raw(node, loader, canonical(name) == "script_args") for name, node in settings.items()}
         channels = {name: _raw(node, loader) for name, node in _entries(path, entries.get("channels"), loader)}
         sections = {
@@ -108,7 +111,8 @@ def _read_text(path: Path) -> str:
     text = text.rstrip("\x1a\0")
     if bad := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffd-\uffff]", text):
         raise UserError(f"{path}, line {text.count(chr(10), 0, bad.start()) + 1}: this is not text. Save it as UTF-8.")
-    # Editors leave tabs at line ends, and web pages indent with no-break spaces.
+    # Editors leave tabs at line ends, and web pages put no-break spaces in the indent and after a name.
+    text = re.sub(r"(?m)^([ \xa0]*[\w-]+:)\xa0+", r"\1 ", text)
     return re.sub(r"(?m)^[ \xa0]+", lambda m: " " * len(m[0]), re.sub(r"(?m)[ \t]+(?=\r?$)", "", text))
 
 
@@ -130,6 +134,14 @@ def _checked(path: Path, root: yaml.Node | None) -> yaml.Node | None:
                 seen.add(str(key.value))
                 stack.append((item, depth + 1))
     return root
+
+
+def _check_spellings(path: Path, settings: dict[str, yaml.Node]) -> None:
+    seen: dict[str, str] = {}
+    for name, node in settings.items():
+        if (first := seen.setdefault(canonical(name), name)) != name:
+            line = node.start_mark.line + 1
+            raise UserError(f"{path}, line {line}: {name!r} is set twice, also as {first!r}. Keep one.")
 
 
 def _entries(path: Path, node: yaml.Node | None, loader: _Loader) -> Iterator[tuple[str, yaml.Node]]:

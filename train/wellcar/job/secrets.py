@@ -13,6 +13,7 @@ _AT_THE_END = {"token", "key", "pwd", "pass", "pat", "auth", "authorization", "s
 _HARMLESS_BEFORE = {
     *("pad", "eos", "bos", "unk", "sep", "cls", "mask", "start", "end", "stop", "per", "forward", "backward"),
     *("label", "text", "input", "output", "target", "image", "sort", "join", "group", "id", "primary", "metric"),
+    *("split", "feature", "column", "prompt", "response", "answer", "special", "first", "last", "eot", "single"),
 }
 _IN_URL = re.compile(
     r"(?<=://)[^/\s@]+(?=@)|(?:(?<=[?&]sig=)|(?<=token=)|(?<=signature=)|(?<=password=))[^&\s'\"]+", re.IGNORECASE

@@ -19,7 +19,17 @@ from wellcar.job.secrets import is_secret
 # Python's and JSON's spellings. Lower-case `none` is an ordinary word, as in `--trackers none`.
 _NULLS = ("None", "null")
 # What other tools call our settings, where the spelling is too far off for a fuzzy match.
-_ELSEWHERE = {"learning_rate": "lr", "label": "target", "label_column": "target", "bs": "batch_size", "data": "train"}
+_ELSEWHERE = {
+    "learning_rate": "lr",
+    "label": "target",
+    "label_column": "target",
+    "bs": "batch_size",
+    "data": "train",
+    "val": "validation",
+    "steps": "max_steps",
+    "gpus": "processes",
+    "out": "output_dir",
+}
 _DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(s|m|h)")
 
 
