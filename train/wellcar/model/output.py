@@ -28,7 +28,8 @@ def write_csv(tables: Iterable[pa.Table], file: IO[bytes], *, header: bool = Tru
         texts = [
             cells for cells, kind in zip(columns, table.schema.types, strict=True) if not pa.types.is_primitive(kind)
         ]
-        if not verbatim and sum(_defuse(cells) for cells in names + texts) and not warned:
+        defused = 0 if verbatim else sum(map(_defuse, names + texts))
+        if defused and not warned:
             console.warn("Text that starts like a formula was given a leading '. Add --verbatim to leave it as it is.")
             warned = True
         text = io.StringIO()
