@@ -112,7 +112,7 @@ def _check_surroundings(request: Request, job: Job) -> Iterable[tuple[str, str]]
     places = {"output_dir": folders.output, "model_dir": folders.model, "checkpoint_dir": folders.checkpoints}
     for setting, place in places.items():
         if not is_s3(str(place)):
-            _check_could_write(setting, Path(place))
+            _check_could_write(setting, Path(str(place)))
     store = folders.runs or folders.output
     plan = plan_tracking(
         job.settings, offered=platform.trackers, trial=platform.trial, output=folders.output, store=store

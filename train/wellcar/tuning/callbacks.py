@@ -24,7 +24,7 @@ class _RayCallback(Callback):
         from ray import tune
 
         reports = [item._choose(metrics) for item in together if isinstance(item, RayTuneReport)]
-        values = {name: value for report in reports or [metrics] for name, value in report.items()}
+        values = {name: value for report in reports or [dict(metrics)] for name, value in report.items()}
         due = [item for item in together if isinstance(item, RayTuneCheckpoint) and run.epoch % item._every == 0]
         with tempfile.TemporaryDirectory(prefix="wellcar-") as folder:
             for item in due:

@@ -46,7 +46,7 @@ class _Report(Callback):
 
     def on_epoch(self, run: Run, metrics: Mapping[str, float]) -> None:
         loop, best = self._session.loop, self._session.state.best
-        if best.monitor in metrics:
+        if best.monitor and best.monitor in metrics:
             # If ASHA stops the trial, this raises SystemExit.
             point = {"metric": best.monitor, "mode": best.mode, "value": metrics[best.monitor]}
             tune.report({"epoch": run.epoch + bool(loop.state.batches.position), "last": loop.finished(), **point})
