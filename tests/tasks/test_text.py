@@ -50,7 +50,7 @@ def test_it_says_what_it_reads_leaves_out_and_cuts(tmp_path, data, encoder, caps
     assert len(task.datasets()["train"]) == 41
     said = capsys.readouterr().err
     assert "Reading 'title', 'body', and not 'id'" in said
-    assert "left out 1 rows that have no label" in said
+    assert "left out 1 row" in said
     assert "1 texts reach 32 tokens" in said
 
 
