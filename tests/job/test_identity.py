@@ -45,6 +45,14 @@ def test_the_code_is_the_file_and_what_it_imports_from_beside_it(tmp_path):
     assert set(local_modules(tmp_path / "task.py")) == {tmp_path / name for name in files}
 
 
+def test_a_folder_that_only_shares_its_name_with_an_import_is_not_code(tmp_path):
+    (tmp_path / "task.py").write_text("import model, numpy")
+    for name in ("model.py", "model/task/task.py", "numpy/notes.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert local_modules(tmp_path / "task.py") == [tmp_path / "model.py", tmp_path / "task.py"]
+
+
 def test_differences_are_named():
     old, new = Identity({"lr": 0.1}, {"train": "a"}, "x"), Identity({"lr": 0.2, "seed": 1}, {"train": "b"}, "y")
     assert new.differences(old.to_json()) == [

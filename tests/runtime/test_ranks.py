@@ -100,8 +100,9 @@ def test_a_frozen_host_fails_the_other(plain, tmp_path, hosts):
     assert (tmp_path / "1" / "out" / "failure").read_text().startswith("Lost a peer: host 0 has not answered for 5 s")
 
 
-def test_hosts_with_different_jobs_are_refused(plain, tmp_path, hosts):
-    processes = hosts(plain[0], changes=({}, {"lr": 0.1}))
+@pytest.mark.parametrize("change", [{"lr": 0.1}, {"epochs": 1}], ids=str)
+def test_hosts_with_different_jobs_are_refused(plain, tmp_path, hosts, change):
+    processes = hosts(plain[0], changes=({}, change))
     assert [process.wait() for process in processes] == [2, 2]
     assert all("was given another job" in cause for cause in causes(tmp_path))
 

@@ -9,8 +9,10 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from support.jobs import assert_same_weights, metric_lines, read_json, wellcar
-from support.toy import points, statuses
+from support.toy import TASK, points, statuses
 from wellcar.journal.reader import history
+from wellcar.platforms.request import read_request
+from wellcar.runtime.staging import build_job
 
 CODES = {"SIGTERM": 143, "SIGINT": 130, "SIGKILL": -signal.SIGKILL}
 
@@ -84,6 +86,22 @@ def test_another_job_starts_fresh_and_touches_nothing(undisturbed, tmp_path):
     assert before == {path: path.read_bytes() for path in before}
     assert statuses(tmp_path / "out") == ["finished"]
     assert len(list(tmp_path.glob("out/earlier/journal-*"))) == 1
+
+
+def test_asking_a_finished_job_for_fewer_epochs_leaves_it_finished(undisturbed, tmp_path):
+    shutil.copytree(undisturbed.output, tmp_path / "out")
+    result = wellcar(cwd=tmp_path, expect=2, output_dir="out", epochs=1, **undisturbed.job)
+    assert "more than was asked for" in result.stderr
+    assert statuses(tmp_path / "out")[-1] == "finished"
+    assert_same_weights(tmp_path / "out" / "model", undisturbed.output / "model")
+
+
+def test_none_makes_another_job_only_for_a_tasks_own_setting(tmp_path):
+    def fingerprint(*flags):
+        request = read_request(["--task", TASK, *flags], {})
+        return build_job(request, {}, tmp_path).identity.fingerprint
+
+    assert fingerprint() == fingerprint("--lr", "None") != fingerprint("--width", "None")
 
 
 def test_fresh_starts_a_new_run(undisturbed, tmp_path):

@@ -1,6 +1,7 @@
 """Find the user's code: a file, and the modules beside it that it imports."""
 
 import ast
+import importlib.machinery
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,11 +13,22 @@ def local_modules(file: Path) -> list[Path]:
     found, pending = {file}, [file]
     while pending:
         for name in _imports(pending.pop()):
-            modules = [file.parent / f"{name}.py", *(file.parent / name).rglob("*.py")]
+            modules = _modules(file.parent, name)
             new = {module for module in modules if module.is_file() and name != "wellcar"} - found
             found |= new
             pending += new
     return sorted(found)
+
+
+def _modules(folder: Path, name: str) -> list[Path]:
+    """What Python would import. Beside `model.py`, a folder named `model` is more likely a job's output."""
+    module, package = folder / f"{name}.py", folder / name
+    if not (package / "__init__.py").is_file():
+        if module.is_file() or not package.is_dir():
+            return [module]
+        if (installed := importlib.machinery.PathFinder.find_spec(name)) and installed.origin:
+            return []
+    return list(package.rglob("*.py"))
 
 
 def _imports(file: Path) -> Iterator[str]:

@@ -144,9 +144,9 @@ class Peers:
                     sender, fields = json.loads(lines.readline(_LONGEST_LINE))
                     if not 0 < sender < self._cluster.size:
                         return
-                    self._words[sender], index = Word(**fields), sender
                     if not ipaddress.ip_address(own := link.getsockname()[0]).is_loopback:
                         self.own_address = self.master_address = own
+                    self._words[sender], index = Word(**fields), sender  # Last, since this lets `gather` return.
                     _send(link, [(member, vars(word)) for member, word in dict(self._words).items()])
         except (OSError, ValueError, TypeError) as error:
             if index is not None:

@@ -15,6 +15,7 @@ from wellcar.job.errors import UserError
 from wellcar.job.identity import Identity
 from wellcar.job.settings import Settings
 from wellcar.journal.events import FILE_NAME, FORMAT_VERSION, Event
+from wellcar.journal.facts import Facts
 from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
 from wellcar.platforms.platform import Platform
@@ -38,6 +39,7 @@ class Record:
         self.journal = Journal(output / FILE_NAME)
         self._output, self._store, self._settings = output, store, settings
         self._relay: Relay | None = None
+        self._before = Facts()
         self._lock = _lock(output)
 
     def open(
@@ -53,6 +55,7 @@ class Record:
         )
         try:
             earlier = self._continue(identity)
+            self._before.read(self.journal.path)
             self.journal.append(
                 "start",
                 format_version=FORMAT_VERSION,
@@ -78,7 +81,8 @@ class Record:
         """Nothing that goes wrong here changes the outcome."""
         if self._relay:
             with _warning_only("the journal"):
-                self.journal.append("status", status=outcome.status, message=console.safe(outcome.message))
+                ending = Outcome() if self._stays_finished(outcome) else outcome
+                self.journal.append("status", status=ending.status, message=console.safe(ending.message))
                 if self._store:
                     save_segments(self.journal.path, self._store)
             with _warning_only("the report"):
@@ -94,6 +98,13 @@ class Record:
         with contextlib.suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # Data workers that were forked hold the descriptor too.
         os.close(self._lock)
+
+    def _stays_finished(self, outcome: Outcome) -> bool:
+        """A request that is refused before it begins, as one for fewer epochs is, takes nothing from a finished run."""
+        begun, status = self._before.begin, self._before.status
+        if outcome.code != UserError.exit_code or not (begun and status and status["status"] == "finished"):
+            return False
+        return all(item["kind"] != "begin" for item, _ in tail(self.journal.path, self._before.offset))
 
     def _continue(self, identity: Identity) -> list[Event]:
         """Put this run's history in place, and return its `start` events. Another run's journal is set aside."""

@@ -185,10 +185,13 @@ def _infer_task(request: Request, channels: Mapping[str, Channel], scratch: Path
 
 
 def _recipe(given: Mapping[str, Any]) -> dict[str, Any]:
+    """For a shared setting None means "not given". For one of a task's own it can be a choice."""
     return {
         name: secrets.redact(value)
         for name, value in given.items()
-        if affects_result(name.removeprefix("no_")) and value is not None and not secrets.is_secret(name)
+        if affects_result(name.removeprefix("no_"))
+        and (value is not None or name not in Settings.model_fields)
+        and not secrets.is_secret(name)
     }
 
 

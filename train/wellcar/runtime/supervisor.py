@@ -29,6 +29,9 @@ from wellcar.runtime.signals import Interrupted, Signals
 from wellcar.runtime.watch import Watch
 from wellcar.storage.store import FolderStore, open_store
 
+# These are no part of the fingerprint, but ranks that differ in one would wait for each other in different places.
+_IN_LOCKSTEP = {"epochs", "max_steps", "strategy", "micro_batch_size"}
+
 
 class _Over(Exception):
     def __init__(self, outcome: Outcome) -> None:
@@ -87,7 +90,8 @@ class Supervisor:
         self._open(job)
         # AWS's toolkit installs a project that has a setup.py.
         python = self.cleanup.enter_context(overlay(job, package="script" in request.platform.program))
-        signature = f"fingerprint {job.identity.fingerprint}"
+        given = job.settings.model_dump(include=_IN_LOCKSTEP, exclude_unset=True, exclude_none=True)
+        signature = f"fingerprint {job.identity.fingerprint}" + "".join(f", {name} {given[name]}" for name in given)
         if not job.settings.script:
             return self._work("wellcar.runtime.training:train", [job], processes, signature, python)
         launch = prepare_launch(request, job, python, failure_file(self.argv, os.environ, job.folders.output))
