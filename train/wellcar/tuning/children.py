@@ -116,11 +116,14 @@ def _under(parent: Job) -> dict[str, Any]:
     trackers = settings.trackers and [
         "mlflow" if name == home else name for name in settings.trackers if name != "azureml" or name == home
     ]
+    board = planned.get("tensorboard", {}).get("folder")
     return {
         **dict.fromkeys(("mlflow_run_id", "wandb_id", "register_model")),
         "trackers": trackers,
         "parent_run": (home and _run_id(parent, home)) or parent.name,
         "wandb_group": settings.wandb_group or (parent.name if "wandb" in planned else None),
+        # One TensorBoard then shows all the trials.
+        "tensorboard_dir": board and str(output / board),
     }
 
 
