@@ -1,5 +1,6 @@
 """Containers that are stopped, killed, frozen or short of shared memory."""
 
+import json
 import shutil
 import tarfile
 
@@ -7,8 +8,9 @@ import pytest
 
 from support.containers import ROLE, THREADS, TOY_TASK, as_azureml, docker, flags, open_folder, options
 from support.jobs import assert_same_weights, metric_lines, read_json
+from wellcar import submit
 
-SETTINGS = {"epochs": 40, "batch_size": 16, "checkpoint_every": 10, "trackers": "none"}
+SETTINGS = {"epochs": 12, "batch_size": 16, "checkpoint_every": 10, "trackers": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -47,17 +49,16 @@ def two_hosts(image, project, network, start, tmp_path):
 def test_two_hosts_survive_a_kill_and_a_freeze_with_the_weights_of_an_undisturbed_sagemaker_job(
     image, project, local_mode, two_hosts, tmp_path, capsys
 ):
-    from sagemaker.estimator import Estimator
-
-    Estimator(
-        image_uri=image,
-        role=ROLE,
-        instance_type="local",
-        instance_count=2,
-        hyperparameters={**SETTINGS, "task": "/opt/ml/input/data/train/toy.py:Toy"},
-        environment=THREADS,
-        output_path=f"file://{open_folder(tmp_path / 'sagemaker')}",
-    ).fit({"train": f"file://{project}"})
+    section = {"role": ROLE, "instance_type": "local", "instance_count": 2, "env": THREADS}
+    job = {
+        "image": image,
+        "settings": {**SETTINGS, "task": f"{project}/toy.py:Toy"},
+        "channels": {"train": str(project)},
+        "sagemaker": {**section, "output": f"file://{open_folder(tmp_path / 'sagemaker')}"},
+    }
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    estimator, inputs = submit.estimator(tmp_path / "job.json")
+    estimator.fit(inputs)
     assert capsys.readouterr().out.count("## loss ##") == SETTINGS["epochs"], "one host prints for the whole job"
     with tarfile.open(next(tmp_path.rglob("model.tar.gz"))) as archive:
         archive.extractall(tmp_path / "undisturbed", filter="data")

@@ -25,7 +25,7 @@ class Toy(wellcar.Task):
         self.calls += 1
         if "DAWDLE" in os.environ and self.calls > 30:
             print("dawdling", flush=True)
-            time.sleep(0.5)
+            time.sleep(1)
         return nn.functional.mse_loss(model(batch[0]), batch[1])
 
 
