@@ -254,6 +254,18 @@ def test_a_short_batch_is_dealt_whole_and_leaves_no_rank_one_sample_for_batch_no
         assert all(2 <= len(piece.batch) <= -(-32 // ranks) for piece in pieces)
 
 
+def test_a_fault_in_the_test_set_does_not_cost_the_trained_model(session, train):
+    class BadTest(Tagger):
+        def datasets(self):
+            return {**super().datasets(), "test": [{}]}
+
+    exported = []
+    with pytest.raises(KeyError, match="ids"):
+        session(BadTest).run(exported.append)
+    assert [result.complete for result in exported] == [False]
+    assert_same_weights(exported[0].weights, train().weights)
+
+
 def test_a_set_with_another_name_is_refused_not_ignored(session):
     class Misnamed(Tagger):
         def datasets(self):

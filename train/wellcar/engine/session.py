@@ -1,5 +1,6 @@
 """One process's part in a run: assemble the loop, resume it, run it, and hand over the model to be saved."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -113,13 +114,19 @@ class Session:
             try:
                 self._check_monitor()
                 loop.run()
-                result = self._finish()
+                trained = True
             except Stopped:
-                result = Result(self._load_best(), state.best.metrics, complete=False)
-            loop.heartbeat.beat(Phase.SAVING)
-            if state.world.leads:
-                check_finite(result.weights, state.parameter_names(), state.step)
-                export(result)
+                trained = False
+            result = Result(self._load_best(), state.best.metrics, complete=False)
+            try:
+                with contextlib.suppress(Stopped):
+                    result = self._finish(result.weights) if trained else result
+            except Exception:
+                # Mending the test data or the code makes another job, which could not use these checkpoints.
+                with contextlib.suppress(Exception):
+                    self._export(export, result)
+                raise
+            self._export(export, result)
             state.world.barrier()
         return result
 
@@ -164,11 +171,17 @@ class Session:
             names += declared if monitor in declared else list(self.loop.score(validation, "val").values)[1:]
         check_monitor(monitor, names)
 
-    def _finish(self) -> Result:
+    def _export(self, export: Callable[[Result], None], result: Result) -> None:
+        self.loop.heartbeat.beat(Phase.SAVING)
+        if self.state.world.leads:
+            check_finite(result.weights, self.state.parameter_names(), self.state.step)
+            export(result)
+
+    def _finish(self, weights: Mapping[str, torch.Tensor]) -> Result:
         state, loop, best = self.state, self.loop, self.state.best
         if best.exhausted:
             console.say(f"Stopped early: no better {best.monitor} in {best.patience} epochs.")
-        weights, scores, metrics = self._load_best(), None, dict(best.metrics)
+        scores, metrics = None, dict(best.metrics)
         if self._test:
             scores = loop.score(self._test, "test")
             metrics.update(finite(scores.values))
