@@ -10,6 +10,7 @@ from wellcar.journal.writer import event
 from wellcar.report.page import write_report
 from wellcar.report.plots import BOTTOM, TOP, curves
 from wellcar.report.series import Series
+from wellcar.report.summary import summarise
 
 MARKUP = "</title></svg><script>alert(1)</script><img src=x>\"'{{ 7*7 }}"
 
@@ -55,6 +56,25 @@ def test_restarts_are_listed_and_replayed_steps_drawn_once(tmp_path, write_run):
     page = Page(tmp_path)
     assert re.search("1 restart .* 0 20 ended without a word .* 10 30 finished", page.text)
     assert [len(found["points"].split()) for tag, found in page.tags if tag == "polyline"][:2] == [30, 3]
+
+
+def test_time_counts_last_saves_and_an_epoch_that_was_cut_short_once(tmp_path, write_run):
+    journal = write_run(tmp_path, epochs=(1,), status=None)
+    journal.append("saved", step=14, epoch=2, seconds={"data": 400, "compute": 1200}, waited=7)
+    assert summarise(tmp_path).seconds == {"data": 1400, "compute": 4200, "checkpoint": 7}
+    assert "14 steps" in Page(tmp_path).text
+    write_run(tmp_path, epochs=(2,), status=None).append("saved", step=20, epoch=3, seconds={}, waited=2)
+    assert summarise(tmp_path).seconds == {"data": 2000, "compute": 6000, "checkpoint": 9}
+
+
+def test_an_earlier_models_test_scores_are_not_shown_for_a_later_one(tmp_path, write_run):
+    journal = write_run(tmp_path)
+    journal.append("metrics", step=30, scope="final", values={"test_accuracy": 0.8})
+    journal.append("chart", name="test", chart={"type": "confusion", "labels": ["a"], "counts": [[1]]})
+    assert "test_accuracy" in Page(tmp_path).text
+    write_run(tmp_path, epochs=(4,), status="killed")
+    assert "test_accuracy" not in Page(tmp_path).text
+    assert not summarise(tmp_path).charts
 
 
 def test_users_text_stays_text_and_nothing_is_fetched(tmp_path, write_run):

@@ -31,7 +31,8 @@ def test_chosen_runs_can_be_sorted_by_a_setting_and_read_as_json(capsys):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [(["--sort", "val_acuracy"], "Did you mean 'val_accuracy'?"), (["gone"], "no runs in gone")]
+    ("words", "message"),
+    [(["--sort", "val_acuracy"], "Did you mean 'val_accuracy'?"), (["outputs/a", "gone"], "no runs in gone")],
 )
 def test_a_mistake_is_explained(words, message, capsys):
     assert main(["runs", *words]) == 2

@@ -18,6 +18,8 @@ from wellcar.report.numbers import duration, figure
 from wellcar.report.summary import summarise
 
 _MOST_METRICS = 4
+_ALSO_SHOWN = ("run_name", "script", "script_args", "train", "validation", "test", "init_from", "max_steps")
+_LOWER_IS_BETTER = ("loss", "error", "mse", "mae", "perplexity", "secs")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ def _find(places: Sequence[Path]) -> list[Row]:
     folders: dict[Path, Path] = {}
     for place in places:
         inside = [path.parent for path in sorted(place.glob(f"*/{FILE_NAME}"))]
+        if not inside and not (place / FILE_NAME).exists():
+            raise UserError(f"There are no runs in {place}. Train one, or name their folder.")
         for folder in [place] if (place / FILE_NAME).exists() else sorted(inside, key=Path.is_symlink):
             folders.setdefault(folder.resolve(), folder)
     if not (rows := [row for folder in folders.values() if (row := _read(folder))]):
@@ -115,16 +119,13 @@ def _sorted(rows: list[Row], name: str | None) -> list[Row]:
     return sorted(rows, key=key)
 
 
-_LOWER_IS_BETTER = ("loss", "error", "mse", "mae", "perplexity", "secs")
-
-
 def _table(rows: Sequence[Row], metrics: Sequence[str]) -> str:
     described = [row for row in rows if row.params]
     names = dict.fromkeys(name for row in described for name in row.params)
     differing = [
         name
         for name in names
-        if (affects_result(name.partition(".")[0]) or name in ("train", "max_steps"))
+        if (affects_result(name.partition(".")[0]) or name in _ALSO_SHOWN)
         and len({str(row.params.get(name)) for row in described}) > 1
     ]
     lines = [["run", "status", *differing, *metrics, "epochs", "time"]]

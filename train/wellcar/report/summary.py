@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,14 @@ class Summary:
     epochs: int = 0
     left_out: bool = False
     """There were more metrics than a page can show."""
+    _open: tuple[int, Mapping[str, float]] = field(default_factory=lambda: (0, {}))
+
+    def spend(self, epoch: int, seconds: Mapping[str, float]) -> None:
+        """An epoch that was cut short is reported again when it goes on, with its earlier seconds included."""
+        if epoch >= self._open[0]:
+            self.seconds.subtract(self._open[1] if epoch == self._open[0] else {})
+            self.seconds.update(seconds)
+            self._open = (epoch, seconds)
 
     @property
     def steps(self) -> int:
@@ -77,10 +86,19 @@ def _follow(summary: Summary, item: Event) -> None:
     if attempt.status is None:
         attempt.ended = max(attempt.ended, item["time"])
     match item["kind"]:
+        case "start":
+            # They describe a model that this attempt may replace.
+            summary.final, summary.charts = {}, {}
         case "begin":
             attempt.first_step = attempt.last_step = item["step"]
         case "metrics" if item.get("scope") in ("step", "epoch"):
             attempt.last_step = item["step"]
+        case "metrics" if item.get("scope") == "final":
+            summary.final |= _numbers(item["values"])
+        case "saved":
+            attempt.last_step = item["step"]
+            summary.spend(item["epoch"], item["seconds"])
+            summary.seconds.update({"checkpoint": item["waited"]})
         case "status":
             attempt.status, attempt.message = item["status"], item.get("message") or ""
         case "chart":
@@ -90,11 +108,10 @@ def _follow(summary: Summary, item: Event) -> None:
 def _measure(summary: Summary, item: Event) -> None:
     scope, values = item.get("scope", "user"), _numbers(item["values"])
     if scope == "final":
-        summary.final |= values
         return
     if scope == "epoch":
         summary.epochs = max(summary.epochs, item.get("epoch", 0))
-        summary.seconds.update(item.get("seconds") or {})
+        summary.spend(item.get("epoch", 0), item.get("seconds") or {})
     for name, value in values.items():
         if name not in summary.series:
             if len(summary.series) >= _MOST_SERIES and scope == "user":
