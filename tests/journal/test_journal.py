@@ -60,3 +60,10 @@ def test_a_later_format_is_refused(journal):
 
 def test_flattening_loses_no_value():
     assert flatten({"a.b": 1, "a": {"b": 2, "c": {}}}) == {"a.b": 1, "a.b_2": 2, "a.c": {}}
+
+
+def test_facts_do_not_grow_with_the_number_of_checkpoints(journal, tmp_path):
+    journal.artifact(tmp_path / "summary.txt")
+    for step in range(100):
+        journal.artifact(tmp_path / f"step-{step}", "checkpoint")
+    assert list(Facts().read(journal.path).artifacts) == ["summary.txt", *(f"step-{step}" for step in range(80, 100))]

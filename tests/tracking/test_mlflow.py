@@ -139,6 +139,16 @@ def test_without_a_registry_the_model_is_a_plain_artifact(server, on_server, tmp
     assert capsys.readouterr().err.count("no model registry") == 1
 
 
+@pytest.mark.parametrize(("status", "versions"), [("finished", 1), ("killed", 0)])
+def test_a_scripts_model_is_registered_only_if_it_finished(server, on_server, tmp_path, status, versions):
+    job = Attempt(tmp_path, **on_server, register_model=status)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/model.json").write_text('["the script", "has its own format"]')
+    job.journal.artifact(tmp_path / "model", "model")
+    assert job.end(status)
+    assert len(server.client.search_model_versions(f"name = '{status}'")) == versions
+
+
 def test_a_run_that_goes_on_leaves_its_registered_version_alone(server, tmp_path):
     client, versions = server.client, []
     run = client.create_run("0").info.run_id

@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric
@@ -30,9 +31,16 @@ def test_the_monitored_metric_and_the_losses_get_in_when_names_run_out():
     assert {"aux_loss", *late} <= {point.name for point in kept}
 
 
-def test_gpu_use_is_read_from_nvidia_smi(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf '90, 1000\\n70, 3000\\n[N/A], 5\\n'\n")
+@pytest.mark.parametrize(
+    ("visible", "expected"), [(None, (80, 3000)), ("0,2", (90, 1000)), ("GPU-b", (70, 3000)), ("", (None, None))]
+)
+def test_the_use_of_the_jobs_own_gpus_is_read_from_nvidia_smi(tmp_path, monkeypatch, visible, expected):
+    rows = "0, GPU-aa, 90, 1000\n1, GPU-bb, 70, 3000\n2, GPU-cc, [N/A], 5"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{rows}'\n")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     values = Sampler().sample()
-    assert (values["system/gpu_percent"], values["system/gpu_memory_mb"]) == (80, 3000)
+    assert (values.get("system/gpu_percent"), values.get("system/gpu_memory_mb")) == expected

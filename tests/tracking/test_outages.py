@@ -40,7 +40,8 @@ def test_a_server_that_is_down_throughout_gets_everything_from_sync(server, on_s
     assert delivered(server, on_server) == ("FINISHED", each_once(1, 1500))
 
 
-def test_errors_and_lost_replies_leave_each_point_once(server, on_server, tmp_path, capsys):
+def test_errors_and_lost_replies_leave_each_point_once(server, on_server, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ENABLE_ASYNC_LOGGING", "true")  # If it were obeyed, no error would be seen.
     with Proxy(server) as proxy:
         proxy.faults["runs/create"] = "lose the reply"
         job = Attempt(tmp_path, **{**on_server, "mlflow_uri": proxy.uri})

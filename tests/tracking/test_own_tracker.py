@@ -1,10 +1,14 @@
+import fcntl
 import json
+import os
+import shutil
 import subprocess
 import sys
 
 import psutil
 import pytest
 
+import wellcar
 from support.jobs import ROOT, wait_until
 from support.journals import Attempt
 from wellcar.cli import main
@@ -21,6 +25,15 @@ class Lines(wellcar.Tracker):
             raise ValueError("a mistake")
         with open(self.run.output / "lines", "a") as file:
             print(json.dumps([point.step for point in points if point.name == "batch_loss"]), file=file)
+
+class Files(wellcar.Tracker):
+    def open(self):
+        if (self.run.output / "broken").exists():
+            raise ValueError("down")
+        return {"run_id": self.run.id}
+
+    def log_artifact(self, path, role):
+        (self.run.output / "got").write_text((path / "model.pth").read_text())
 
 class Plain:
     pass
@@ -82,14 +95,54 @@ def test_memory_does_not_grow_with_the_number_of_points():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_a_courier_that_dies_is_replaced_before_the_job_ends(tmp_path):
+def test_a_courier_that_dies_is_replaced_while_the_job_runs(tmp_path):
     job = Attempt(tmp_path, trackers="mine.py:Lines")
     job.steps(1, 5)
     wait_until(lambda: job.receipt("Lines").sent >= 5)
     courier = max(psutil.Process().children(), key=psutil.Process.create_time)
     assert courier.cmdline()[-1] == "Lines"
     courier.kill()
-    wait_until(lambda: courier.status() == psutil.STATUS_ZOMBIE and courier.num_threads() == 1)
     job.steps(6, 9)
+    wait_until(lambda: "9]" in (tmp_path / "lines").read_text())
     assert job.end()
     assert [step for batch in batches(tmp_path) for step in batch] == list(range(1, 10))
+
+
+def test_sync_uploads_no_other_jobs_model_and_waits_for_the_right_one(tmp_path, capsys):
+    (tmp_path / "broken").touch()
+    job = Attempt(tmp_path, trackers="mine.py:Files")
+    job.model("ours")
+    assert not job.end()
+    assert main(["sync", "."]) == 1
+    assert "Run the same command again" in capsys.readouterr().err
+    (tmp_path / "broken").unlink()
+    shutil.copytree("model", "kept")
+    (tmp_path / "model/model.pth").write_text("else")
+    assert main(["sync", "."]) == 1
+    assert "no longer holds this run's model" in capsys.readouterr().err
+    shutil.rmtree("model")
+    assert main(["sync", "."]) == 1
+    assert not (tmp_path / "got").exists()
+    shutil.move("kept", "model")
+    (tmp_path / "model/README").write_text("Added later.")
+    assert main(["sync", "."]) == 0
+    assert (tmp_path / "got").read_text() == "ours"
+
+
+def test_a_job_is_never_told_the_run_of_the_one_before_it(tmp_path):
+    first = Attempt(tmp_path, trackers="mine.py:Files")
+    assert first.end()
+    assert wellcar.tracked_run("Files", output_dir=tmp_path) == {"run_id": first.run}
+    second = Attempt(tmp_path, trackers="none")
+    assert wellcar.tracked_run("Files", output_dir=tmp_path) is None
+    second.end()
+
+
+def test_sync_leaves_a_running_job_alone_even_if_it_has_no_tracker(tmp_path, capsys):
+    job = Attempt(tmp_path, trackers="none")
+    folder = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_EX)
+    assert main(["sync", ".", "--trackers", "mine.py:Lines"]) == 2
+    assert "still running" in capsys.readouterr().err
+    os.close(folder)
+    job.end()

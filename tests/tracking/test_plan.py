@@ -36,6 +36,7 @@ def plan(tmp_path, monkeypatch):
         ({"environ": {"WANDB_API_KEY": "k" * 40}}, ["wandb"]),
         ({"environ": {"WANDB_API_KEY": "k" * 40, **SERVER}}, ["mlflow", "wandb"]),
         ({"environ": SERVER, "trackers": "none"}, []),
+        ({"wandb_project": "p", "environ": {"WANDB_MODE": "disabled"}}, ["mlflow"]),
         ({"wandb_offline": True}, ["mlflow", "wandb"]),
         ({"trackers": "MLflow, tensorboard,mlflow"}, ["mlflow", "tensorboard"]),
         ({"offered": ["azureml"]}, ["azureml"]),
@@ -85,6 +86,11 @@ def test_a_missing_client_is_an_error_if_asked_for_and_a_warning_if_only_offered
         plan(trackers="wandb")
     made = plan({"WANDB_API_KEY": "k" * 40})
     assert (list(made["trackers"]), list(made["warnings"])) == (["mlflow"], ["wandb"])
+
+
+def test_an_azureml_run_that_is_reached_from_elsewhere_is_not_ended(plan):
+    made = plan(mlflow_uri=WORKSPACE["MLFLOW_TRACKING_URI"], mlflow_run_id="job")
+    assert made["trackers"]["mlflow"]["borrowed"]
 
 
 def test_the_plan_holds_no_secret(plan):

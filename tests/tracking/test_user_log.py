@@ -68,7 +68,34 @@ def test_a_script_joins_its_job_on_rank_0_only(journal, monkeypatch):
     assert [item["step"] for item in history(journal.path)] == [0, 1]
 
 
-def test_watch_writes_histograms_every_n_steps(journal):
+def test_a_restarted_script_counts_on_so_that_its_points_are_not_taken_for_replays(journal, monkeypatch):
+    attach(None)
+    monkeypatch.setenv("WELLCAR_JOURNAL", str(journal.path))
+    journal.append("metrics", step=4, scope="user", values={"counted": 1})
+    journal.append("start", run="r")
+    wellcar.log({"counted": 2})
+    assert [item["step"] for item in history(journal.path) if "step" in item] == [4, 5]
+
+
+def test_an_artifact_that_cannot_be_copied_does_not_fail_the_job(journal, tmp_path, capsys):
+    (tmp_path / "plots").mkdir()
+    (tmp_path / "plots/latest").symlink_to("gone")
+    wellcar.log(artifact=tmp_path / "plots")
+    assert "Cannot copy" in capsys.readouterr().err
+
+
+def test_a_sharded_tensor_is_skipped_since_the_other_ranks_would_never_answer(journal, capsys):
+    from torch.distributed.tensor import Partial, Replicate
+
+    spread, whole = torch.tensor(1.0), torch.tensor(2.0)
+    spread.placements, whole.placements = (Partial(),), (Replicate(),)
+    wellcar.log({"spread": spread, "whole": whole})
+    assert [item["values"] for item in history(journal.path)] == [{"whole": 2.0}]
+    assert "full_tensor()" in capsys.readouterr().err
+
+
+def test_watch_writes_histograms_every_n_steps(journal, monkeypatch):
+    monkeypatch.setattr("wellcar.engine.watch._AT_ONCE", 7)
     model = torch.nn.Sequential(torch.nn.Embedding(10, 3, sparse=True), torch.nn.Linear(3, 1))
     model(torch.tensor([1, 2])).sum().backward()
     model[1].weight.grad[0, 0] = math.inf
@@ -79,4 +106,6 @@ def test_watch_writes_histograms_every_n_steps(journal):
     assert [item["step"] for item in items] == [2, 4]
     sizes = {name: sum(histogram["counts"]) for name, histogram in items[0]["values"].items()}
     assert (sizes["parameters/0.weight"], sizes["gradients/0.weight"], sizes["gradients/1.weight"]) == (30, 6, 2)
+    weights, found = model[0].weight.detach(), items[0]["values"]["parameters/0.weight"]
+    assert (found["low"], found["high"]) == (weights.min(), weights.max())
     assert watch_callbacks(wellcar.Settings(), journal) == []

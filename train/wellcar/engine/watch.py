@@ -10,6 +10,8 @@ from wellcar.job.tracking_settings import TrackingSettings
 from wellcar.journal.writer import Journal
 
 _BINS = 64
+# Counting takes some 30 bytes a value, which a full GPU cannot spare for a whole embedding.
+_AT_ONCE = 1 << 20
 
 
 def watch_callbacks(settings: TrackingSettings, journal: Journal) -> list[Callback]:
@@ -38,13 +40,21 @@ def _histogram(tensor: torch.Tensor) -> dict[str, Any] | None:
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()  # Only rank 0 is here, so a sharded tensor cannot be gathered.
-    values = (tensor.coalesce().values() if tensor.is_sparse else tensor).float().flatten()
-    values = values[values.isfinite()]
-    if not len(values):
+    pieces = (tensor.coalesce().values() if tensor.is_sparse else tensor).flatten().split(_AT_ONCE)
+    bounds = [float(bound) for values in map(_finite, pieces) if len(values) for bound in values.aminmax()]
+    if not bounds:
         return None
-    low, high = (float(bound) for bound in values.aminmax())
+    low, high = min(bounds), max(bounds)
     if low == high:
         low, high = low - 0.5, high + 0.5
-    # Unlike histc, bincount is allowed on a GPU when deterministic algorithms are asked for.
-    bins = ((values.double() - low) * (_BINS / (high - low))).long().clamp_(0, _BINS - 1)
-    return {"counts": bins.bincount(minlength=_BINS).tolist(), "low": low, "high": high}
+    counts = torch.zeros(_BINS, dtype=torch.long)
+    for values in map(_finite, pieces):
+        bins = ((values - low) * (_BINS / ((high - low) or 1))).long().clamp_(0, _BINS - 1)
+        # Unlike histc, bincount is allowed on a GPU when deterministic algorithms are asked for.
+        counts += bins.bincount(minlength=_BINS).cpu()
+    return {"counts": counts.tolist(), "low": low, "high": high}
+
+
+def _finite(values: torch.Tensor) -> torch.Tensor:
+    values = (values.cpu() if values.is_mps else values).double()  # Apple's GPUs have no doubles.
+    return values[values.isfinite()]

@@ -7,7 +7,8 @@
 | params, tags | values |
 | metrics | step, values, scope; epoch (from 1) and seconds where the scope is `epoch` |
 | histograms | step, values: for each name, `counts` in equal bins from `low` to `high` |
-| artifact | path, relative to the journal's folder; role |
+| artifact | path, relative to the journal's folder; role; for a model, stamp |
+| saved | step, waited: the seconds of a save at a stop or the end; epoch and seconds of the epoch that is open |
 | chart | name, chart |
 | status | status, message |
 

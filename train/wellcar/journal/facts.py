@@ -8,6 +8,8 @@ from wellcar.journal.events import FORMAT_VERSION, Event
 from wellcar.journal.flatten import flatten
 from wellcar.journal.reader import tail
 
+_MOST_CHECKPOINTS = 20
+
 
 class LaterFormatError(ValueError):
     """The message says what to do."""
@@ -23,10 +25,11 @@ class Facts:
     """Flat, each with its latest value."""
     tags: dict[str, Any] = field(default_factory=dict)
     artifacts: dict[str, Event] = field(default_factory=dict)
-    """The latest event for each path."""
+    """The latest event for each path. Of the checkpoints, which can be thousands, only the newest are here."""
     origin: int = 0
     """The offset at which this run starts. An earlier run in the same file is passed over."""
     offset: int = 0
+    _checkpoints: list[str] = field(default_factory=list)
 
     def read(self, path: Path) -> "Facts":
         """Take in what has been appended since the last call."""
@@ -52,5 +55,9 @@ class Facts:
             case "tags":
                 self.tags |= flatten(item["values"])
             case "artifact":
+                if item["role"] == "checkpoint" and item["path"] not in self.artifacts:
+                    self._checkpoints.append(item["path"])
+                    if len(self._checkpoints) > _MOST_CHECKPOINTS:
+                        del self.artifacts[self._checkpoints.pop(0)]
                 self.artifacts[item["path"]] = item
         self.offset = offset

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.journal.events import Event, Role
+from wellcar.journal.stamp import stamp
 
 
 def event(kind: str, **fields: Any) -> Event:
@@ -36,4 +37,5 @@ class Journal:
             raise
 
     def artifact(self, path: Path, role: Role = "file") -> None:
-        self.append("artifact", path=os.path.relpath(path, self.path.parent), role=role)
+        known_by = {"stamp": stamp(path)} if role == "model" else {}
+        self.append("artifact", path=os.path.relpath(path, self.path.parent), role=role, **known_by)

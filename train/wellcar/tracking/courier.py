@@ -16,6 +16,7 @@ from wellcar.job.secrets import redact, scrub
 from wellcar.job.tracking_settings import TrackingSettings, without_idle_tracking
 from wellcar.journal.facts import Facts
 from wellcar.journal.flatten import flatten
+from wellcar.journal.stamp import matches
 from wellcar.tracking.backlog import Backlog, Batch
 from wellcar.tracking.catalogue import make_tracker
 from wellcar.tracking.names import digest, text
@@ -53,6 +54,7 @@ class Courier:
         self._resumed = False
         self._cursor = (0, 0)
         self._uploaded: dict[str, int] = {}
+        self._passed_over: list[Mapping[str, Any]] = []
         self._told: dict[str, Any] = {}
         self._errors: list[Exception] = []
 
@@ -192,16 +194,20 @@ class Courier:
         for item in events:
             # A model is written as the job ends, and must not get ahead of the status.
             due = item["role"] != "model" or self.facts.status or self.later
-            if due and self._uploaded.get(item["path"]) != item["time"] and not self.stopped.is_set():
+            done = self._uploaded.get(item["path"]) == item["time"] or item in self._passed_over
+            if due and not done and not self.stopped.is_set():
                 self._attempt(functools.partial(self._upload_one, item))
 
     def _upload_one(self, item: Mapping[str, Any]) -> None:
         assert self._tracker
-        path = self.output / item["path"]
-        if path.exists():
-            self._tracker.log_artifact(path.resolve(), item["role"])
-        elif item["role"] != "checkpoint" and item["time"] >= self.facts.starts[-1]["time"]:
-            self.warn(f"{path} is no longer there, so it was not uploaded.")
+        path, recent = (self.output / item["path"]).resolve(), item["time"] >= self.facts.starts[-1]["time"]
+        if path.exists() and ((recent and not self.later) or matches(path, item.get("stamp", {}))):
+            self._tracker.log_artifact(path, item["role"])
+        elif item["role"] != "checkpoint" and recent:
+            why = "no longer holds this run's model" if path.exists() else "is not there"
+            self.warn(f"{path} {why}, so it was not uploaded. If you put it back, wellcar sync sends it.")
+            self._passed_over.append(item)
+            self.receipt.skipped.append(path.name)
             return
         self._uploaded[item["path"]] = item["time"]
         if not self._tracker.buffers:
@@ -214,6 +220,7 @@ class Courier:
 
     def _confirm(self) -> None:
         self.receipt.points, self.receipt.offset = self._cursor
+        self._uploaded = {path: when for path, when in self._uploaded.items() if path in self.facts.artifacts}
         self.receipt.uploaded = dict(self._uploaded)
         self._save()
 

@@ -16,10 +16,10 @@ from wellcar.journal.facts import Facts
 from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
 from wellcar.tracking.catalogue import PARENT, title
-from wellcar.tracking.courier import Courier
+from wellcar.tracking.courier import Courier, destination_of
 from wellcar.tracking.plan import Plan, plan_tracking
 from wellcar.tracking.process import CourierProcess
-from wellcar.tracking.receipt import Receipt, read_receipt
+from wellcar.tracking.receipt import Receipt, discard_receipts, read_receipt
 
 __all__ = ["Relay", "plan_tracking"]
 
@@ -60,7 +60,12 @@ class Relay:
         for name, warning in plan.get("warnings", {}).items():
             if name not in self._live and not later:
                 console.warn(warning)
-        for name, options in destinations(self._with_live(plan["trackers"])).items():
+        planned = destinations(self._with_live(plan["trackers"]))
+        if not later and (runs := [item["run"] for item in self._recent() if item["kind"] == "start"]):
+            with contextlib.suppress(OSError):
+                places = {name: destination_of(options) for name, options in planned.items()}
+                discard_receipts(self._journal.parent, runs[-1], places)
+        for name, options in planned.items():
             run = self._live.get("azureml" if name == PARENT else name)
             try:
                 if run is None:
@@ -116,11 +121,15 @@ class Relay:
                 over = self._over.wait(1)
                 # Even the shortest job gets one sample.
                 if not due or (time.monotonic() >= due and not over):
-                    values, step = sampler.sample(gpus=not over), int(time.time() - started / 1000)
-                    Journal(self._journal).append("metrics", step=step, scope="system", values=values)
+                    with contextlib.suppress(OSError):
+                        values, step = sampler.sample(gpus=not over), int(time.time() - started / 1000)
+                        Journal(self._journal).append("metrics", step=step, scope="system", values=values)
                     due = time.monotonic() + _SAMPLE_SECONDS
                 if over:
                     return
+                for courier in self._couriers.values():
+                    if isinstance(courier, CourierProcess):
+                        courier.revive()
                 self._pass_on(errors=True)
 
     def _pass_on(self, errors: bool) -> None:
@@ -184,7 +193,8 @@ class Relay:
                     whole = False
                     break
         artifacts = [item for item in self._recent() if item["kind"] == "artifact" and item["role"] != "checkpoint"]
-        files = {Path(item["path"]).name for item in artifacts if item["path"] not in receipt.uploaded}
+        written = {item["path"]: item["time"] for item in artifacts}
+        files = {Path(path).name for path, when in written.items() if receipt.uploaded.get(path) != when}
         parts = [f"{'' if whole else 'over '}{points:,} point{'s' * (points != 1)}"] if points else []
         if name != PARENT:
             parts += [*sorted(files)[:6], *([] if receipt.status_sent else ["the run's status"])]
@@ -193,6 +203,8 @@ class Relay:
     def _advice(self, name: str) -> str:
         if ("azureml" if name == PARENT else name) in self._live:
             return f"The journal has it all: {self._journal}"
+        if self._later:
+            return "Run the same command again to go on."
         return f"To deliver it later, run: wellcar sync {shlex.quote(str(self._journal.parent))}"
 
 

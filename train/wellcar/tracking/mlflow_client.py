@@ -17,6 +17,7 @@ ARTIFACTS = "mlartifacts"
 _PATHS = {
     "experiments": ["artifact_location"],
     "runs": ["artifact_uri"],
+    "logged_models": ["artifact_location"],
     "model_versions": ["source", "storage_location"],
 }
 
@@ -24,6 +25,8 @@ _PATHS = {
 def connect(uri: str, retries: int = 0) -> Any:
     """An `MlflowClient` that fails quickly: with MLflow's own retries, a dead server blocks a call for minutes."""
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = str(retries)
+    # Or a call would return before the server has its points, and hide a failure.
+    os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "60")
     mlflow = import_quickly("mlflow")

@@ -1,5 +1,6 @@
 """MLflow: a server, SageMaker's, AzureML's, or the embedded store."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.job.errors import UserError
-from wellcar.job.secrets import HIDDEN
+from wellcar.job.secrets import HIDDEN, scrub
 from wellcar.tracking import azureml_limits, mlflow_client, system
 from wellcar.tracking.mlflow_parent import CHILD_OF, PARENT_TAG, nest_by_name, parent_by_id
 from wellcar.tracking.names import fitted, legal
@@ -19,12 +20,12 @@ from wellcar.tracking.tracker import Point, Tracker
 
 _RUN_TAG = "wellcar.run"
 _LONGEST_VALUE = 5000
-_PAIRS = 100
 
 
 class MlflowTracker(Tracker):
     _client: Any = None
     _limits: azureml_limits.Limits | None = None
+    _finished = False
 
     def open(self) -> Mapping[str, str]:
         options, parent_name = self.run.options, self.run.settings.parent_run
@@ -53,9 +54,8 @@ class MlflowTracker(Tracker):
         values = fitted(params, _LONGEST_VALUE)
         values = self._limits.params(values) if self._limits else values
         stored = self._client.get_run(self._id).data.params
-        new = [Param(name, value) for name, value in values.items() if name not in stored]
-        for start in range(0, len(new), _PAIRS):
-            self._client.log_batch(self._id, params=new[start : start + _PAIRS])
+        if new := [Param(name, value) for name, value in values.items() if name not in stored]:
+            self._client.log_batch(self._id, params=new)  # The client sends a hundred at a time.
         # A param can never change, so a later value stands beside it.
         changed = {name: value for name, value in values.items() if stored.get(name, value) != value}
         back = {name: value for name, value in values.items() if f"changed.{name}" in self._tags}
@@ -88,6 +88,7 @@ class MlflowTracker(Tracker):
             self._client.log_artifact(self._id, str(path))
 
     def set_status(self, status: str, message: str, time: int) -> None:
+        self._finished = status == "finished"
         if message or "wellcar.message" in self._tags:
             self._set_tags({"wellcar.message": message})
         if self.run.options.get("borrowed"):
@@ -188,10 +189,9 @@ class MlflowTracker(Tracker):
         self._client.log_artifact(self._id, str(file), name.parent.as_posix() if name.parent.name else None)
 
     def _register(self, folder: Path) -> bool:
-        name, description = self.run.settings.register_model, folder / "model.json"
-        if not name:
+        if not (name := self.run.settings.register_model):
             return False
-        if description.exists() and not json.loads(description.read_bytes()).get("complete", True):
+        if not self._finished or _is_incomplete(folder):
             self.run.warn("The job did not finish, so its model is not registered.")
             return False
         try:
@@ -199,10 +199,17 @@ class MlflowTracker(Tracker):
         except Exception as error:
             if not isinstance(error, NoRegistryError) and not mlflow_client.is_refusal(error):
                 raise
-            why = "The server has no model registry" if isinstance(error, NoRegistryError) else str(error)[:300]
+            why = "The server has no model registry" if isinstance(error, NoRegistryError) else scrub(str(error))[:300]
             self.run.warn(f"{why.rstrip('.')}. The model is a plain artifact of the run, not a version of {name}.")
             return False
         return True
+
+
+def _is_incomplete(folder: Path) -> bool:
+    # A script's model.json can be anything.
+    with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        return json.loads((folder / "model.json").read_bytes())["complete"] is False
+    return False
 
 
 class MlflowParent(Tracker):

@@ -39,6 +39,8 @@ def plan_tracking(
     for name in dict.fromkeys(names):
         if name == "azureml" and not on_azureml:
             warnings[name] = "This is not an AzureML job, so nothing is sent to AzureML."
+        elif name == "wandb" and os.environ.get("WANDB_MODE") == "disabled" and not settings.wandb_offline:
+            warnings[name] = "WANDB_MODE is disabled, so nothing is sent to W&B."
         elif problem := _missing_client(name, uri):
             if asked or name == "mlflow":
                 raise UserError(problem)
@@ -64,10 +66,13 @@ def plan_tracking(
 
 def mlflow_uri(settings: TrackingSettings) -> str | None:
     """With its password, if it has one."""
-    uri = settings.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI") or None
-    if uri and uri.startswith("sqlite:///"):
-        return f"sqlite:///{_absolute(uri.removeprefix('sqlite:///'))}"
-    return uri
+    uri = settings.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    return _anchored(uri) if uri else None
+
+
+def _anchored(uri: str) -> str:
+    """`wellcar sync` may run in another folder."""
+    return f"sqlite:///{_absolute(uri.removeprefix('sqlite:///'))}" if uri.startswith("sqlite:///") else uri
 
 
 def _asked(given: Sequence[str]) -> list[str]:
@@ -132,7 +137,9 @@ def _mlflow(settings: TrackingSettings, uri: str | None, store: str) -> dict[str
         "experiment_id": uri and not settings.experiment and environ.get("MLFLOW_EXPERIMENT_ID"),
     }
     if not settings.mlflow_uri and not settings.mlflow_run_id and (active := _active_mlflow_run()):
-        return {"uri": scrub(sys.modules["mlflow"].get_tracking_uri()), "run_id": active, "borrowed": True}
+        return {"uri": scrub(_anchored(sys.modules["mlflow"].get_tracking_uri())), "run_id": active, "borrowed": True}
+    if uri and uri.startswith("azureml:") and options["run_id"]:
+        options["borrowed"] = True  # The platform ends its own runs.
     return {name: value for name, value in options.items() if value}
 
 

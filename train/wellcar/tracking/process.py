@@ -25,6 +25,8 @@ _BOOT = (
     "import sys; sys.argv[1] in sys.path or sys.path.insert(0, sys.argv[1]); "
     "from wellcar.tracking.process import main; main()"
 )
+# One that dies at every start must not take the job's CPU for days.
+_LIVES = 3
 
 
 class CourierProcess:
@@ -45,13 +47,21 @@ class CourierProcess:
             "parent": os.getpid(),
             "path": [] if is_built_in(name) else list(map(str, sys.path)),
         }
+        self._lives, self._changing = _LIVES, threading.Lock()
         self._start()
 
+    def revive(self) -> None:
+        """It was killed for memory, perhaps. Its receipt says where to go on."""
+        with self._changing:
+            if self._lives and not self.running():
+                self._lives -= 1
+                self._restart()
+
     def finish(self) -> None:
-        if not self.running():  # Killed for memory, perhaps. Its receipt says where to go on.
-            self.stop()
-            with contextlib.suppress(OSError):
-                self._start()
+        with self._changing:
+            self._lives = 0
+            if not self.running():
+                self._restart()
         self._write("finish")
 
     def running(self) -> bool:
@@ -65,6 +75,11 @@ class CourierProcess:
                 self._process.wait(0.1)
         assert self._process.stdin
         self._process.stdin.close()
+
+    def _restart(self) -> None:
+        self.stop()
+        with contextlib.suppress(OSError):
+            self._start()
 
     def _start(self) -> None:
         name = self._name

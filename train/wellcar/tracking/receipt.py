@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class Receipt:
     held: dict[str, int] = field(default_factory=dict)
     uploaded: dict[str, int] = field(default_factory=dict)
     """For each artifact's path, the time of its event."""
+    skipped: list[str] = field(default_factory=list)
+    """Artifacts that were gone, or were no longer this run's. A later sync looks again."""
     complete_at: int | None = None
     """The size of the journal when all of it had been delivered."""
     session: str = ""
@@ -61,6 +64,14 @@ def write_receipt(output: Path, name: str, receipt: Receipt) -> None:
     except OSError:  # Some mounted stores cannot rename.
         path.write_text(content)
         draft.unlink()
+
+
+def discard_receipts(output: Path, run: str, destinations: Mapping[str, str]) -> None:
+    """Those of another run, or of a place that this run has left, would give `tracked_run` a wrong id."""
+    for path in (output / FOLDER).glob("*.json"):
+        old = read_receipt(output, path.stem)
+        if old.run and (old.run, old.destination) != (run, destinations.get(path.stem, old.destination)):
+            path.unlink()
 
 
 def checksum(journal: Path, offset: int) -> int:

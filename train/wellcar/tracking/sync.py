@@ -1,6 +1,7 @@
 """`wellcar sync`: the relay, run later."""
 
 import argparse
+import fcntl
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,6 +52,7 @@ def sync(output: Path, changes: dict[str, Any], seconds: float) -> bool:
     output = journal.parent
     if not os.access(output, os.W_OK):
         raise UserError(f"Cannot write to {output}, where sync notes what it delivers. Sync a copy, or chown it.")
+    _check_over(output)
     plan, settings = _plan(facts.starts[-1].get("tracking") or {}, changes, output)
     if not plan["trackers"]:
         raise UserError("This run had no tracker. Name one, as in: --trackers mlflow")
@@ -60,7 +62,8 @@ def sync(output: Path, changes: dict[str, Any], seconds: float) -> bool:
         receipt = read_receipt(output, name)
         same = (receipt.run, receipt.destination) == (facts.starts[0]["run"], destination_of(options))
         # The embedded store is always opened: it may have moved, or be gone.
-        if same and receipt.complete_at == facts.offset and "store" not in options and not changes:
+        whole = same and receipt.complete_at == facts.offset and not receipt.skipped
+        if whole and "store" not in options and not changes:
             console.say(f"{title(name)} has everything already.")
         else:
             due.add(name.removesuffix("-parent"))
@@ -69,7 +72,9 @@ def sync(output: Path, changes: dict[str, Any], seconds: float) -> bool:
     complete = relay.finish(seconds)
     for name, receipt in relay.receipts().items():
         if receipt.complete_at is not None:
-            console.say(f"{title(name)} has everything. Points sent now: {receipt.sent:,}.")
+            but = f" but {', '.join(receipt.skipped)}" if receipt.skipped else ""
+            console.say(f"{title(name)} has everything{but}. Points sent now: {receipt.sent:,}.")
+            complete = complete and not receipt.skipped
     return complete
 
 
@@ -99,6 +104,19 @@ def _plan(stored: Plan, changes: dict[str, Any], output: Path) -> tuple[Plan, Tr
         console.warn(warning)
     trackers = kept | plan["trackers"]
     return {"trackers": trackers}, settings
+
+
+def _check_over(output: Path) -> None:
+    """A job locks its output folder. Synced while it runs, it would be marked as killed."""
+    descriptor = os.open(output, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"The job in {output} is still running. Sync it once it is over.") from None
+    except OSError:
+        pass  # Cloud mounts have no locks.
+    finally:
+        os.close(descriptor)
 
 
 def _check_idle(output: Path, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -14,13 +15,13 @@ from typing import Any
 
 from wellcar.job import console, secrets
 from wellcar.journal.flatten import flatten
+from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
 from wellcar.tracking.receipt import read_receipt
 
 JOURNAL_VARIABLE = "WELLCAR_JOURNAL"
 
 _attached: tuple[Journal, Callable[[], int]] | None = None
-_counts: dict[str, int] = {}
 _warned: set[str] = set()
 
 
@@ -56,14 +57,21 @@ def log(
             journal.append(kind, values=secrets.redact(values))
     by_step: dict[int, dict[str, float]] = {}
     for name, value in flatten(metrics or {}, "/").items():
-        if (number := _number(value)) is None:
+        if not all(place.is_replicate() for place in getattr(value, "placements", ())):
+            # Only rank 0 is here, and would wait for the others for good.
+            _warn_once(f"Metric {name!r} is spread over the ranks, so it is skipped. Log its full_tensor().")
+        elif (number := _number(value)) is None:
             _warn_once(f"Metric {name!r} is not a finite number, so it is skipped.")
         else:
-            by_step.setdefault(_step(name, step), {})[secrets.scrub(name)] = number
+            name = secrets.scrub(name)
+            by_step.setdefault(_step(journal, name, step), {})[name] = number
     for at, numbers_there in by_step.items():
         journal.append("metrics", step=at, scope="user", values=numbers_there)
     if artifact is not None:
-        _keep(journal, Path(artifact))
+        try:
+            _keep(journal, Path(artifact))
+        except OSError as error:
+            _warn_once(f"Cannot copy {artifact}, so it is not logged: {str(error)[:300]}")
 
 
 def tracked_run(
@@ -93,13 +101,24 @@ def _journal() -> Journal | None:
     return Journal(Path(path)) if path and os.environ.get("RANK", "0") == "0" else None
 
 
-def _step(name: str, given: int | None) -> int:
+def _step(journal: Journal, name: str, given: int | None) -> int:
     if given is not None:
         return int(given)
     if _attached:
         return _attached[1]()
-    _counts[name] = _counts.get(name, -1) + 1
-    return _counts[name]
+    last = _last_steps(journal.path)
+    last[name] = last.get(name, -1) + 1
+    return last[name]
+
+
+@functools.cache
+def _last_steps(journal: Path) -> dict[str, int]:
+    """A restarted script counts on. From 0 again, its points would be taken for replays and dropped."""
+    last: dict[str, int] = {}
+    for item, _ in tail(journal) if journal.exists() else ():
+        for name in item["values"] if item["kind"] == "metrics" else ():
+            last[name] = max(item["step"], last.get(name, -1))
+    return last
 
 
 def _number(value: Any) -> float | None:
@@ -133,7 +152,7 @@ def _plain(value: Any) -> Any:
 
 def _keep(journal: Journal, path: Path) -> None:
     """A copy goes into the output folder: the original may be gone or changed before a tracker answers."""
-    path, output = path.resolve(), journal.path.parent.resolve()
+    path, output = path.expanduser().resolve(), journal.path.parent.resolve()
     if not path.exists():
         _warn_once(f"There is no {path}, so it is not logged.")
     elif output.is_relative_to(path):
