@@ -29,6 +29,7 @@ def cause(folder):
         ({"epochs": "many"}, "Setting epochs cannot be 'many'"),
         ({"task": "tabulr"}, "Did you mean 'tabular'?"),
         ({"task": "absent.py:T"}, "absent.py does not exist"),
+        ({"task": "relative.py:T"}, "cannot use relative imports"),
         ({"train": "absent.csv"}, "absent.csv does not exist"),
         ({"train": "empty"}, "Channel train is empty"),
         ({"train": "https://example.invalid/a.csv"}, "no file, folder or s3:// prefix"),
@@ -43,6 +44,7 @@ def cause(folder):
 def test_bad_input_is_exit_2_before_any_training(tmp_path, job, changes, message):
     (tmp_path / "empty").mkdir()
     (tmp_path / "a-file").touch()
+    (tmp_path / "relative.py").write_text("from .network import Net")
     result = wellcar(cwd=tmp_path, expect=2, env={"TRAP": "step:1:raise"}, **job | changes)
     assert message in cause(tmp_path / "out")
     assert result.stderr.count(message) == 1

@@ -117,6 +117,15 @@ def test_resume_from_takes_up_an_earlier_runs_checkpoints(undisturbed, tmp_path)
     assert len(metric_lines(result.stdout)["loss"]) == 1
 
 
+def test_a_job_that_starts_from_latest_resumes_by_the_same_command(undisturbed, tmp_path):
+    shutil.copytree(undisturbed.output, tmp_path / "outputs" / "first")
+    (tmp_path / "outputs" / "latest").symlink_to("first")
+    job = undisturbed.job | {"init_from": "outputs/latest/model", "epochs": 1}
+    killed(tmp_path, job, "step", 2, "SIGTERM")
+    assert "Resumed from the checkpoint at step 2," in wellcar(cwd=tmp_path, **job).stderr
+    assert statuses(tmp_path / "outputs" / "latest") == ["killed", "finished"]
+
+
 @pytest.fixture
 def s3():
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)

@@ -152,4 +152,6 @@ class Loop:
             self.saver.save(state.step, state.state_dict(), state.best.weights, state.parameter_names())
             if wait:
                 self.saver.wait()
+                where = {"step": state.step, "epoch": state.epoch + 1}
+                self.reporter.note("saved", **where, seconds=state.meter.seconds, waited=time.monotonic() - began)
             state.meter.seconds["checkpoint"] += time.monotonic() - began

@@ -32,7 +32,15 @@ def load_task(job: Job) -> Task:
     """With its settings checked, and nothing prepared yet."""
     if job.settings.source_dir:
         sys.path.insert(0, job.settings.source_dir)
-    kind = task_class(str(job.settings.task))
+    try:
+        kind = task_class(str(job.settings.task))
+    except ImportError as error:
+        if "no known parent package" not in str(error):
+            raise
+        raise UserError(
+            "A task's file, and a module beside it, are in no package, so they cannot use relative imports. "
+            "Write `from network import Net`, not `from .network import Net`."
+        ) from None
     if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Settings)):
         raise UserError(f"{kind.__name__}.Settings must be a subclass of wellcar.Settings.")
     warm = job.channels.get("init_from")

@@ -61,6 +61,19 @@ def check_writable(setting: str, folder: Path) -> None:
         ) from error
 
 
+def past_latest(path: Path) -> Path:
+    """`latest` moves with every job, so a path through it is settled once."""
+    link = LOCAL_RUNS.absolute() / "latest"
+    return link.resolve() / path.relative_to(link) if path.is_relative_to(link) else path
+
+
+def reads_latest(request: Request) -> bool:
+    """Whether the request may name a place through `latest`, which must then stay until the job has finished."""
+    places = [Path(str(value)) for value in request.values.values()]
+    places += [Path(source.location) for source in request.sources.values()]
+    return any("latest" in place.parts or place.absolute() == LOCAL_RUNS.absolute() for place in places)
+
+
 def point_latest(runs: Path, output: Path) -> None:
     link = runs / "latest"
     with contextlib.suppress(OSError):  # Some mounts have no links.

@@ -17,7 +17,7 @@ from wellcar.job.settings import Settings, affects_result
 from wellcar.job.values import canonical, literal, merge, unknown_setting, validate
 from wellcar.model.description import saved_task
 from wellcar.platforms.request import Request
-from wellcar.runtime.folders import choose_folders
+from wellcar.runtime.folders import choose_folders, past_latest
 from wellcar.runtime.source import find_program, open_project
 from wellcar.storage import s3
 from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_file
@@ -64,7 +64,7 @@ def fetch_channels(sources: Mapping[str, Source], scratch: Path) -> dict[str, Ch
                 "Download it first; on AzureML, give the input the mode ro_mount or download."
             )
         else:
-            path = Path(source.location.removeprefix("file://")).expanduser().absolute()
+            path = past_latest(Path(source.location.removeprefix("file://")).expanduser().absolute())
         channels[name] = Channel(name, path)
     return channels
 

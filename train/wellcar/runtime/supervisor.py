@@ -11,11 +11,12 @@ from typing import Any
 
 from wellcar.job import console
 from wellcar.job.channel import Channel
+from wellcar.job.errors import UserError
 from wellcar.job.job import Job, Source
 from wellcar.platforms.request import Request, failure_file, read_request
 from wellcar.runtime import staging
 from wellcar.runtime.crew import crew
-from wellcar.runtime.folders import check_writable, point_latest
+from wellcar.runtime.folders import check_writable, point_latest, reads_latest
 from wellcar.runtime.handover import adopt_checkpoints, find_checkpoints
 from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
 from wellcar.runtime.overlay import overlay
@@ -109,14 +110,17 @@ class Supervisor:
         return channels | {shard.name: Channel(shard.name, self.scratch / "pooled" / shard.name) for shard in shards}
 
     def _stage(self, channels: Mapping[str, Channel]) -> Job:
-        job = staging.build_job(self.request, channels, self.scratch)
-        if location := job.settings.resume_from:
-            earlier = staging.fetch_channels({"init_from": Source(location)}, self.scratch / "earlier")
-            earlier["init_from"].check()
+        if not (location := self.request.settings.resume_from):
+            return staging.build_job(self.request, channels, self.scratch)
+        earlier = staging.fetch_channels({"init_from": Source(location)}, self.scratch / "earlier")
+        earlier["init_from"].check()
+        # Without `task`, the settings or the data may suit only the one that the earlier model brings.
+        with contextlib.suppress(*(() if self.request.settings.task else (UserError,))):
+            job = staging.build_job(self.request, channels, self.scratch)
             self.earlier = find_checkpoints(earlier["init_from"].path, job.identity.fingerprint)
-            if not self.earlier:
-                return staging.build_job(self.request, {**channels, **earlier}, self.scratch)
-        return job
+            if self.earlier:
+                return job
+        return staging.build_job(self.request, {**channels, **earlier}, self.scratch)
 
     def _open(self, job: Job) -> None:
         """Check the folders. On host 0, start the run's record."""
@@ -132,7 +136,7 @@ class Supervisor:
             latest = [FolderStore(str(folders.runs / "latest" / "checkpoints"))] if folders.runs else []
             say_what_differs(job.identity, [] if job.settings.script else [root, *latest])
             self.record.open(job.name, job.identity, self.request.platform, folders.runs or folders.output)
-            if folders.runs:
+            if folders.runs and not reads_latest(self.request):
                 point_latest(folders.runs, folders.output)
             if self.earlier:
                 adopt_checkpoints(self.earlier, store)
@@ -171,6 +175,8 @@ class Supervisor:
             console.say(outcome.message + ("" if script else " Run the same command again to go on."))
         if self.record and self.job:
             if outcome.status == "finished":
+                if (runs := self.job.folders.runs) and reads_latest(self.request):
+                    point_latest(runs, self.job.folders.output)
                 if any(self.job.folders.model.glob("*")):
                     console.say(f"Model: {self.job.folders.model}")
                 console.say(f"Report: {self.job.folders.output / 'report.html'}")
