@@ -1,5 +1,8 @@
 """One real sweep, on embedded Ray and a real MLflow server, killed in its fourth trial and started again."""
 
+import contextlib
+import re
+import shutil
 from collections import Counter
 from types import SimpleNamespace
 
@@ -16,8 +19,11 @@ pytestmark = pytest.mark.timeout(1200)
 OFFSETS = [1, 2, 3, 4, 5, 6, 7, DIVERGES]
 
 
-def alive(processes):
-    return [item for item in processes if item.is_running() and item.status() != psutil.STATUS_ZOMBIE]
+def ask(processes, question):
+    """A process may end at any moment, and then has no answer."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield question(process)
 
 
 @pytest.fixture(scope="module")
@@ -27,20 +33,21 @@ def sweep(tmp_path_factory):
         tracking = {"trackers": "mlflow", "mlflow_uri": server.uri, "tracking_timeout": 600, "register_model": "bowl"}
         job = write_sweep(folder, {"space": {"offset": OFFSETS}, "parallel": 1}, checkpoint_every=1, **tracking)
         (folder / "data" / "gate").write_text("4")
-        driver, left = start("tune", job, cwd=folder, log=folder / "log"), []
+        driver, left = start("tune", job, cwd=folder, log=folder / "log", env={"TMPDIR": str(folder)}), []
         try:
             wait_until(lambda: "waiting" in diary(folder) or driver.poll() is not None, 600)
             assert driver.poll() is None, (folder / "log").read_text()
             left = psutil.Process(driver.pid).children(recursive=True)
-            listening = {
-                link.laddr.ip for item in alive(left) for link in item.net_connections() if link.status == "LISTEN"
-            }
+            links = ask([psutil.Process(driver.pid), *left], psutil.Process.net_connections)
+            listening = {link.laddr.ip for some in links for link in some if link.status == "LISTEN"}
             driver.kill()
             driver.wait()
-            wait_until(lambda: not alive(left))
+            wait_until(lambda: set(ask(left, psutil.Process.status)) <= {psutil.STATUS_ZOMBIE})
         finally:
             driver.kill()
             end(left)
+        for leftover in re.findall(r"/tmp/ray-\w+", (folder / "log").read_text()):
+            shutil.rmtree(leftover, ignore_errors=True)
         (folder / "data" / "gate").unlink()
         before = diary(folder)
         result = wellcar("tune", job, cwd=folder)

@@ -12,7 +12,7 @@ from wellcar.job import console
 from wellcar.job.job import Job
 from wellcar.job.secrets import redact
 from wellcar.platforms.request import LOCAL_RUNS, Request, failure_file, read_request
-from wellcar.runtime.folders import check_writable, local_folder, point_latest
+from wellcar.runtime.folders import check_writable, local_folder, point_latest, reads_latest
 from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
 from wellcar.runtime.ranks import check_gpus
 from wellcar.runtime.record import FolderInUse, Record, say_what_differs
@@ -108,7 +108,7 @@ class _Driver:
         say_what_differs(job.identity, [root])
         record.open(job.name, job.identity, self.request.platform, folders.runs or folders.output)
         self.record = record
-        if folders.runs:
+        if folders.runs and not reads_latest(self.request):
             point_latest(folders.runs, folders.output)
         for file in filter(None, (stale, self.failure)):
             with contextlib.suppress(OSError):
@@ -145,6 +145,8 @@ class _Driver:
         self.record.close(outcome)
         write_comparison(folders.output, self.sweep.space)
         if outcome.status == "finished":
+            if folders.runs:
+                point_latest(folders.runs, folders.output)
             console.say(f"Model: {folders.model}")
         console.say(f"Report: {folders.output / 'report.html'}")
         # A signal now cuts short the wait for the trackers, and changes nothing else.
