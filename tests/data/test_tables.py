@@ -16,6 +16,7 @@ from wellcar.data.names import find_column, find_target
 from wellcar.data.origin import origin, place, slice_rows
 from wellcar.data.settings import TableSettings
 from wellcar.data.tables import read_body, read_table
+from wellcar.job.channel import Channel
 from wellcar.job.errors import UserError
 
 CLEAN = 'name,code,price,label\nZoë,007,1.5,yes\n"Smith, Jo",010,2,no\nBob,007,,yes\nAnn,123,4.25,no\n'
@@ -317,3 +318,26 @@ def test_the_target_comes_first_only_without_a_header(capsys):
     assert "first column is the target" in capsys.readouterr().err
     with pytest.raises(UserError, match="--target NAME"):
         find_target(read_body(b"a,b\n3,4", "text/csv"), None)
+
+
+def test_headers_of_files_joined_end_to_end_are_left_out_and_that_is_said_once(read, capsys):
+    for _ in range(2):
+        assert read(CLEAN + CLEAN) == {name: cells * 2 for name, cells in EXPECTED.items()}
+    assert capsys.readouterr().err.count("line 6: left out 1 rows that repeat the header") == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "channel", "read_from"),
+    [
+        (["train.csv", "test.csv", "sample_submission.csv"], "train", [0]),
+        (["train/0.csv", "train/1.csv", "dev/0.csv"], "validation", [2]),
+        (["a_test.csv", "a_training.csv", "b.csv", "c.csv"], "train", [0, 1, 2, 3]),
+        (["env=dev/0.csv", "env=test/0.csv"], "train", [0, 1]),
+        (["test.csv", "train.csv"], "input", [0, 1]),
+    ],
+)
+def test_a_channel_does_not_take_the_test_rows_beside_its_own(tmp_path, files, channel, read_from):
+    for number, name in enumerate(files):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"file,x\n{number},1\n")
+    assert joined(read_table(Channel(channel, tmp_path)))["file"] == list(map(str, read_from))

@@ -261,3 +261,26 @@ def test_every_form_of_an_image_gets_the_same_prediction(tmp_path):
     assert "kind" in forms[1].column_names
     with pytest.raises(UserError, match="in row 1"):
         task.predict(model, pa.table({"image": [str(tmp_path / "data/images/00.png")]}))
+
+
+def test_bytes_are_not_scaled_again_for_a_model_that_trained_on_floats(tmp_path):
+    np.savez(tmp_path / "floats.npz", x=PIXELS / 255, y=LABELS)
+    np.savez(tmp_path / "bytes.npz", x=PIXELS, y=LABELS)
+    task = prepared("image", tmp_path, {"train": tmp_path / "floats.npz", "test": tmp_path / "bytes.npz"})
+    assert samples(task, "test") == expected()
+    np.testing.assert_array_equal(pixels.from_cell(PIXELS[0].tolist(), task.state), PIXELS[0].transpose(2, 0, 1))
+
+
+def test_a_path_finds_its_file_however_its_accents_are_written(tmp_path):
+    save_images(folder := tmp_path / "data", "e\u0301/e\u0301{n}.png")
+    rows = "".join(f"\u00e9/\u00e9{n}.png,{label}\n" for n, label in enumerate(LABELS))
+    (folder / "labels.csv").write_text("file,label\n" + rows)
+    assert samples(prepared("image", tmp_path, {"train": folder}, validation_fraction=0)) == expected()
+
+
+def test_a_size_that_the_saved_model_does_not_have_is_refused(tmp_path):
+    save_images(tmp_path / "data")
+    task = prepared("image", tmp_path, {"train": tmp_path / "data"}, image_size=8)
+    task.state = prepared("image", tmp_path, {"train": tmp_path / "data"}).state
+    with pytest.raises(UserError, match="takes 14 x 10 pixels"):
+        task.datasets()

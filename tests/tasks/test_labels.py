@@ -51,3 +51,16 @@ def test_respelled_labels_are_refused_and_a_few_new_ones_are_named(capsys):
     check_labels(Counter({"a": 9, "new": 1, "": 3}), ["a", "b"], "test")
     said = capsys.readouterr().err
     assert "in 1 of 10 rows: 'new'" in said and "left out 3 rows" in said
+
+
+def test_an_accent_written_two_ways_is_one_class():
+    assert fit_classes(count_labels(["caf\u00e9", "cafe\u0301", "tea"]))["class_counts"] == [2, 1]
+    assert encode_labels(["cafe\u0301"], ["tea", "caf\u00e9"]).tolist() == [1]
+
+
+@pytest.mark.parametrize("twin", ["\uff21 b", "A\u00a0b", "A  b", "A b\u200b"])
+def test_labels_that_differ_in_what_cannot_be_seen_are_named(twin, capsys):
+    fit_classes(Counter(["A b", twin]))
+    assert "look alike" in capsys.readouterr().err
+    with pytest.raises(UserError, match="Spell them the same way in both"):
+        check_labels({"A b": 9, twin: 1}, ["A b", "c"], "test")

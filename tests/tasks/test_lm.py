@@ -15,7 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from support.media import prepared, reviews, tiny_decoder, tiny_encoder, write_records
 from wellcar.data import corpus
 from wellcar.engine.scoring import score_dataset
+from wellcar.job.channel import Channel
 from wellcar.job.errors import UserError
+from wellcar.model.folder import write_model
+from wellcar.model.warm_start import warm_state
 from wellcar.tasks.lm.packing import pack
 
 TEXT = "".join(f"{text}.\n" + "\n" * (n % 2) for n, (text, _) in enumerate(reviews(40)))
@@ -186,3 +189,23 @@ def test_an_answer_depends_on_neither_the_form_nor_the_neighbours_of_its_prompt(
     assert len(task.predict(model, pa.table({"prompt": ["a" + " a" * 54, "a"]}))) == 2
     with pytest.raises(UserError, match=r"Row 1 has \d+ tokens; the model takes 63"):
         task.predict(model, pa.table({"prompt": ["a " * 99]}))
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.txt", '{"text": "we fine"}\n'), ("a.csv", "ID,Text\n1,we fine\n")])
+def test_records_are_read_whatever_the_files_name_and_the_columns_case(tmp_path, decoder, name, content):
+    (tmp_path / name).write_text(content)
+    assert learned_text(lm_task(tmp_path, tmp_path / name, decoder), decoder) == " fine<end>"
+
+
+def test_a_warm_start_follows_a_new_length_new_chats_and_a_new_rank(tmp_path, decoder):
+    (tmp_path / "a.txt").write_text(TEXT)
+    first = lm_task(tmp_path, tmp_path / "a.txt", decoder, lora_rank=2, max_length=8)
+    write_model(tmp_path / "first", first, model := first.model(), model.state_dict(), {}, True)
+    task = lm_task(tmp_path, write_records(tmp_path / "a.jsonl", CHATS), decoder, lora_rank=4, max_length=64)
+    task.folder = tmp_path / "first"
+    task.state = warm_state(task, Channel("init_from", task.folder))
+    assert task.collate([task.datasets()["train"][0]])["input_ids"].numel() > 8
+    task.export(task.model(), tmp_path / "second")
+    assert AutoTokenizer.from_pretrained(tmp_path / "second").chat_template
+    adapter = json.loads((tmp_path / "second/adapter/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == str(task.folder)

@@ -49,3 +49,14 @@ def test_the_saved_model_stands_alone_and_agrees_with_plain_transformers(job, tm
 
 def test_it_resumes_to_the_same_weights(job):
     assert_resumes(*job)
+
+
+def test_a_sharded_warm_start_in_bf16_goes_on_with_the_same_adapters(job, tmp_path):
+    folder, start = job[0], {"strategy": "fsdp", "precision": "bf16", "max_steps": 2, "lr": 1e-6}
+    with without(folder / "base"):
+        train_on_two(tmp_path, train=job[2]["test"], test=job[2]["test"], init_from=folder / "out/model", **start)
+    before, after = (read_json(run / "out/metrics.json")["test_perplexity"] for run in (folder, tmp_path))
+    assert after == pytest.approx(before, rel=0.03)
+    assert evaluated(tmp_path, job[2]["test"], tmp_path / "scores")["test_perplexity"] == pytest.approx(after, rel=0.03)
+    adapter = read_json(tmp_path / "out/model/adapter/adapter_config.json")
+    assert adapter["base_model_name_or_path"] == str(folder / "base")

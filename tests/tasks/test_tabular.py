@@ -6,9 +6,25 @@ import pytest
 from sklearn import datasets
 
 from support.jobs import assert_same_weights, metric_lines, read_json, wellcar
+from support.media import assert_resumes, train_on_two
 from support.tables import customers, save
 from wellcar import load
 from wellcar.tasks.tabular.edges import find_edges, find_peaks, response_of
+
+MAPPED = """
+import torch
+from wellcar.engine import arrays
+from wellcar.tasks.tabular.task import TabularTask
+
+arrays.memory_limit = lambda: 1000
+
+
+class Mapped(TabularTask):
+    def datasets(self):
+        sets = super().datasets()
+        assert all(rows.resident(torch.device("cpu"), 2) is None for rows in sets.values())
+        return sets
+"""
 
 
 def train(folder, **settings):
@@ -55,3 +71,12 @@ def test_a_telling_value_in_a_column_of_zeros_gets_a_piece_and_a_flag_of_its_own
     response = response_of(((values == 17) | (random.rand(20_000) < 0.1)).astype(int), classes=True)
     edges = find_edges(values, response, bins=48)
     assert [edges[peak : peak + 2].tolist() for peak in find_peaks(values, response, edges)] == [[16.5, 17.5]]
+
+
+def test_a_table_that_stays_mapped_resumes_exactly_on_two_ranks(tmp_path):
+    (tmp_path / "mapped.py").write_text(MAPPED)
+    frame = customers(400)
+    for start in range(0, 400, 40):
+        save(frame[start : start + 40], tmp_path / "data" / f"part-{start:04}.csv")
+    settings = {"task": f"{tmp_path}/mapped.py:Mapped", "train": tmp_path / "data", "target": "plan", "epochs": 2}
+    assert_resumes(tmp_path, train_on_two(tmp_path, **settings), settings)

@@ -240,3 +240,30 @@ def test_odd_columns_are_taken_for_what_they_are(tmp_path):
     state = prepared(tmp_path / "t.parquet", target="label").state
     assert [kind["type"] for kind in state["kinds"].values()] == ["category", "category", "number", "number"]
     assert (state["gaps"], len(state["classes"])) == (["depth"], 30)
+
+
+DAYS = (FRAME["joined"] - pd.Timestamp("1899-12-30")).dt.days
+
+
+@pytest.mark.parametrize(
+    ("name", "dates"),
+    [
+        ("JoinDate", DAYS),
+        ("join_date", FRAME["joined"].dt.strftime("%Y%m%d")),
+        ("joined_at", (DAYS - 25_569) * 86_400),
+        ("timestamp", (DAYS - 25_569) * 86_400_000),
+        ("joined", DAYS.astype(str).where(DAYS % 2 == 0, FRAME["joined"].astype(str))),
+    ],
+    ids=["serial", "compact", "seconds", "milliseconds", "mixed"],
+)
+def test_dates_saved_as_numbers_encode_as_the_dates_do(clean, predict, tmp_path, name, dates):
+    frame = FRAME.assign(joined=dates)
+    task = prepared(save(frame.rename(columns={"joined": name}), tmp_path / "t.csv"), target="plan")
+    assert encoded(task) == encoded(clean)
+    assert predict(pa.Table.from_pandas(frame)) == predict(FRAME.to_csv(index=False))
+
+
+def test_numbers_are_not_taken_for_dates_unless_name_and_values_agree(tmp_path):
+    frame = FRAME.assign(salary=DAYS, sales_to_date=DAYS, date_offset=FRAME["visits"], due_date=DAYS)
+    kinds = prepared(save(frame, tmp_path / "t.csv"), target="plan", numeric=["due_date"]).state["kinds"]
+    assert [name for name, kind in kinds.items() if kind["type"] == "date"] == ["joined"]

@@ -105,3 +105,8 @@ def test_an_incomplete_model_folder_is_refused(tmp_path, data, encoder, damage, 
     damage(shutil.copytree(encoder, tmp_path / "copy"))
     with pytest.raises(UserError, match=message):
         text_task(tmp_path, data, tmp_path / "copy").model()
+
+
+def test_labels_that_are_amounts_are_questioned(tmp_path, data, encoder, capsys):
+    prepared("text", tmp_path, {"train": data}, model=encoder, target="id")
+    assert "Most of the 40 labels occur once" in capsys.readouterr().err

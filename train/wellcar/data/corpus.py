@@ -14,18 +14,29 @@ import pyarrow as pa
 from wellcar.data.decoding import Lines
 from wellcar.data.file_kinds import is_note
 from wellcar.data.formats import JSON_SUFFIXES, suffix
+from wellcar.data.names import align
 from wellcar.data.origin import place
 from wellcar.data.settings import TableSettings
-from wellcar.data.tables import read_table
+from wellcar.data.split_names import own_files
+from wellcar.data.tables import is_table, read_table
 from wellcar.job.channel import Channel
 from wellcar.job.errors import UserError
 
 _CHUNK = 1 << 16
+_KEYS = ("text", "prompt", "completion", "messages", "conversations", "tools", "instruction", "input", "output")
 
 
 def corpus_files(channel: Channel) -> list[Path]:
     files = channel.files()
-    return [file for file in files if not is_note(file)] or files
+    return own_files(channel, [file for file in files if not is_note(file)] or files)
+
+
+def holds_records(file: Path) -> bool:
+    """JSON Lines are often saved as `.txt`, or by Spark with no extension. As a document, they would teach JSON."""
+    if is_table(file):
+        return True
+    with _lines(file, None) as lines:
+        return lines.read(1).lstrip().startswith('{"')
 
 
 def text_chunks(file: Path, encoding: str | None = None) -> Iterator[str]:
@@ -45,9 +56,9 @@ def text_chunks(file: Path, encoding: str | None = None) -> Iterator[str]:
 
 def records(file: Path, encoding: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record, with its place for messages. The table reader would trim JSON's text, whose spaces matter here."""
-    if suffix(file.name) not in JSON_SUFFIXES:
+    if is_table(file) and suffix(file.name) not in JSON_SUFFIXES:
         for batch in read_table(file, settings=TableSettings(header=True, encoding=encoding)):
-            yield from ((place(batch, row), record) for row, record in enumerate(batch.to_pylist()))
+            yield from ((place(batch, row), record) for row, record in enumerate(align(batch, _KEYS).to_pylist()))
         return
     with _lines(file, encoding) as lines:
         for where, record in _json_values(lines):

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wellcar.data.cells import Flags, Floats, as_array, as_text, flags, floats, without_missing
+from wellcar.data.cells import Flags, Floats, as_array, as_numbers, as_text, flags, floats, without_missing
 
 _MONTHS = re.findall(r"\w+", "january february march april may june july august september october november december")
 _DATE = re.compile(
@@ -44,9 +44,26 @@ def as_seconds(
             continue
     coded = text.dictionary_encode()
     order = find_day_first(coded.dictionary) if day_first is None else day_first
-    parsed = pa.array([parse_date(value, order) for value in coded.dictionary.to_pylist()], pa.float64())
-    seconds = floats(parsed.take(coded.indices))
+    parsed = numbers_as_seconds(coded.dictionary)
+    written = np.isnan(parsed)
+    parsed[written] = [parse_date(value, order) for value in coded.dictionary.filter(written).to_pylist()]
+    seconds = floats(pa.array(parsed).take(coded.indices))
     return seconds, np.isnan(seconds) & flags(text.is_valid())
+
+
+def numbers_as_seconds(text: pa.Array) -> Floats:
+    """Dates that were saved as numbers, and NaN for any other value. Each form has a range of its own."""
+    numbers = as_numbers(text, missing=())[0]
+    seconds = np.full(len(numbers), np.nan)
+    # A spreadsheet's days since 1899, from 1927 on; then Unix time in seconds and, as pandas writes it, milliseconds.
+    for low, high, zero, unit in ((1e4, 8e4, 25_569, 86_400), (1e8, 5e9, 0, 1), (1e11, 5e12, 0, 1e-3)):
+        within = (numbers >= low) & (numbers < high)
+        seconds[within] = np.round((numbers[within] - zero) * unit, 3)
+    compact = (numbers >= 1800_01_01) & (numbers <= 9999_12_31) & (numbers == np.floor(numbers))
+    days, index = np.unique(numbers[compact].astype(np.int64), return_inverse=True)
+    written = (f"{day // 10_000}-{day // 100 % 100}-{day % 100}" for day in days.tolist())
+    seconds[compact] = np.array([parse_date(day, None) for day in written], np.float64)[index]
+    return seconds
 
 
 def find_day_first(text: pa.Array) -> bool | None:

@@ -5,7 +5,7 @@ import io
 import re
 from typing import IO
 
-from wellcar.job.console import say
+from wellcar.data.notices import notice
 from wellcar.job.errors import UserError
 
 MAX_LINE = 16 << 20
@@ -88,7 +88,7 @@ class Lines:
         if len(text) - len(text.encode("ascii", "ignore")) > 4 * broken:
             return "utf-8"
         encoding = _legacy_encoding(data)
-        say(f"{self.file} is not UTF-8: reading it as {encoding}. --encoding names another.")
+        notice(f"{self.file} is not UTF-8: reading it as {encoding}. --encoding names another.")
         return encoding
 
 

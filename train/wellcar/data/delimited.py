@@ -14,8 +14,8 @@ import pyarrow.csv
 from wellcar.data.cells import as_array, trim
 from wellcar.data.decoding import MAX_LINE, Lines
 from wellcar.data.layout import SAMPLE_ROWS, Hints, Layout, Row, find_layout, is_value, to_table, usual_width
+from wellcar.data.notices import notice
 from wellcar.data.origin import Origin, stamp
-from wellcar.job.console import say
 from wellcar.job.errors import UserError
 
 BATCH_CHARACTERS = 8 << 20
@@ -81,7 +81,9 @@ def _find_dialect(sample: str, separator: str | None, hints: Hints, file: str) -
             best = fit, dialect, rows
     if best:
         if not best[1].quoted and hints.settings.quoted is None:
-            say(f"{file} has quotes that do not pair up, so they are read as plain text. --quoted true forbids this.")
+            notice(
+                f"{file} has quotes that do not pair up, so they are read as plain text. --quoted true forbids this."
+            )
         return best[1], best[2]
     spaced = _first_rows(sample, Dialect(" "), hints)
     cells = [cell for row in spaced for cell in row.cells]

@@ -1,6 +1,7 @@
 """Find a channel's image files and their labels: in a folder for each class, or in a table of paths."""
 
 import os
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -56,7 +57,7 @@ class Finder:
         self.named: dict[str, list[Path]] = {}
         for file in filter(is_image, files):
             for key in (file.name, file.stem):
-                self.named.setdefault(key, []).append(file)
+                self.named.setdefault(_composed(key), []).append(file)
 
     def find(self, cell: str | None, table: Path) -> Path | None:
         if not cell:
@@ -65,14 +66,20 @@ class Finder:
         # Unlike Path.is_file, this takes any text, however long.
         if os.path.isfile(direct := table.parent / path):
             return direct
-        found = self.named.get(path.name, [])
+        found = self.named.get(_composed(path.name), [])
         # A table made on another machine has that machine's paths, which still end in the same folders.
         for depth in range(2, len(path.parts) + 1):
             if len(found) > 1:
-                found = [file for file in found if file.parent.parts[1 - depth :] == path.parts[-depth:-1]]
+                folders = _composed("/".join(path.parts[-depth:-1]))
+                found = [file for file in found if _composed("/".join(file.parent.parts[1 - depth :])) == folders]
         if len(found) > 1:
             found = [file for file in found if table.stem in file.parts[len(table.parent.parts) : -1]]
         return found[0] if len(found) == 1 else None
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent in a file's name as a character of its own."""
+    return unicodedata.normalize("NFC", name)
 
 
 def path_tables(

@@ -11,9 +11,9 @@ import pyarrow as pa
 from wellcar.data.cells import MISSING, trim
 from wellcar.data.dates import is_date
 from wellcar.data.names import by_position, listing, name_key, tidy_names
+from wellcar.data.notices import notice
 from wellcar.data.origin import Origin, stamp
 from wellcar.data.settings import TableSettings
-from wellcar.job.console import say
 from wellcar.job.errors import UserError
 
 SAMPLE_ROWS = 200
@@ -74,7 +74,7 @@ def find_layout(rows: Sequence[Row], source: Origin, hints: Hints) -> Layout:
         skipped = [*rows[:top], *rows[top + 1 : start]]
     if skipped:
         texts = listing((" ".join(filter(None, row.cells)) for row in skipped), 3)
-        say(
+        notice(
             f"{source.file}: the data starts after {source.unit} {rows[start - 1].position}. Not read as rows: {texts}."
         )
     return Layout(names, top is not None, rows[start - 1].position if start else 0, width)

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
+from wellcar.data.notices import notice
 from wellcar.job.channel import Channel
-from wellcar.job.console import say
 from wellcar.job.errors import UserError
 
 _PARTS = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
 }
 
@@ -39,5 +40,16 @@ def own_part(channel: Channel, items: Sequence[T], name: Callable[[T], str], *, 
         )
     own = [item for item, text in zip(items, names, strict=True) if parts[text] == channel.name]
     if len(own) < len(items):
-        say(f"Channel {channel.name}: reading only the part of {channel.path} that is named for {channel.name}.")
+        notice(f"Channel {channel.name}: reading only the part of {channel.path} that is named for {channel.name}.")
     return own
+
+
+def own_files(channel: Channel, files: Sequence[Path]) -> list[Path]:
+    """As `own_part`, but only where most files are named for a part: among many, a `blood test.csv` is chance."""
+
+    def name(file: Path) -> str:
+        # A folder such as `env=test` holds a column's value.
+        return "/".join(part for part in file.relative_to(channel.path).parts if "=" not in part)
+
+    named = sum(part_named(name(file)) is not None for file in files)
+    return own_part(channel, files, name) if channel.name in _PARTS and 2 * named > len(files) else list(files)

@@ -13,19 +13,20 @@ import pyarrow.compute as pc
 
 from wellcar.data.cells import as_text, find_decimal, flags
 from wellcar.data.dates import find_day_first
+from wellcar.data.file_kinds import is_note
 from wellcar.data.formats import read_stream, suffix
 from wellcar.data.layout import Hints, is_value, names_by_position
 from wellcar.data.names import align, by_position, listing, name_key
+from wellcar.data.notices import notice
 from wellcar.data.origin import keep_rows, origin, place, stamp
 from wellcar.data.settings import TableSettings
+from wellcar.data.split_names import own_files
 from wellcar.job.channel import Channel
-from wellcar.job.console import warn
 from wellcar.job.errors import UserError
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".parquet", ".pq", ".jsonl", ".ndjson", ".xlsx", ".xlsm")
 # These also hold notes and metadata, so they count only in a folder that has nothing better.
 _VAGUE_SUFFIXES = ((".json",), (".data", ".dat"), ("", ".txt"))
-_NOTES = re.compile(r"(?i)(readme|licen[cs]e|mltable)(\..*)?")
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|summe|gesamt|totale|totaal|итого|合计|合計):?")
 
 
@@ -98,14 +99,14 @@ def _table_files(channel: Channel) -> list[Path]:
     files = channel.files()
     if len(files) == 1:
         return files
-    files = [file for file in files if not _NOTES.fullmatch(file.name)]
+    files = [file for file in files if not is_note(file)]
     for suffixes in (_SUFFIXES, *_VAGUE_SUFFIXES):
         if chosen := [file for file in files if suffix(file.name) in suffixes]:
             if others := sorted(set(files) - set(chosen)):
                 shown = listing((str(file.relative_to(channel.path)) for file in others), 5)
-                warn(f"{channel.path}: not read, as they are not named like tables: {shown}.")
-            return chosen
-    return files
+                notice(f"Warning: {channel.path}: not read, as they are not named like tables: {shown}.")
+            return own_files(channel, chosen)
+    return own_files(channel, files)
 
 
 def _partitions(file: Path, root: Path) -> dict[str, str | None]:
@@ -141,7 +142,7 @@ def _conformed(batch: pa.Table, names: list[str], first_file: str, left_out: set
             "All files in one folder must be parts of one table."
         )
     if extra := sorted(present - set(names) - left_out):
-        warn(f"{source.file}: left out columns that the first rows of {first_file} lack: {listing(extra)}.")
+        notice(f"Warning: {source.file}: left out columns that the first rows of {first_file} lack: {listing(extra)}.")
         left_out.update(extra)
     for name in absent:
         batch = batch.append_column(name, pa.nulls(len(batch)))
@@ -149,12 +150,14 @@ def _conformed(batch: pa.Table, names: list[str], first_file: str, left_out: set
 
 
 def _cleaned(batches: Iterator[pa.Table], hints: Hints) -> Iterator[pa.Table]:
-    """One file's batches, without empty rows or a last row of totals, and marked with how it writes values."""
+    """One file's batches, without empty rows, repeated headers or totals, and marked with how it writes values."""
     decimal: str | None = hints.settings.decimal
     held, day_first = None, hints.settings.day_first
     for batch in batches:
         if len(batch) and not hints.request and all(column.null_count for column in batch.columns):
             batch = keep_rows(batch, np.any([flags(column.is_valid()) for column in batch.columns], axis=0))
+        if not hints.request:
+            batch = _without_headers(batch)
         if not len(batch):
             continue
         if held is None:
@@ -166,6 +169,20 @@ def _cleaned(batches: Iterator[pa.Table], hints: Hints) -> Iterator[pa.Table]:
         held = stamp(batch, replace(origin(batch), decimal=decimal, day_first=day_first))
     if held is not None:
         yield held if hints.request else _without_total(held)
+
+
+def _without_headers(batch: pa.Table) -> pa.Table:
+    """Files that were joined end to end keep their headers, which would become rows with a class of their own."""
+    repeats = np.full(len(batch), origin(batch).header and batch.num_columns > 1)
+    for name, column in zip(batch.column_names, batch.columns, strict=True):
+        if not (repeats.any() and pa.types.is_string(column.type)):
+            return batch
+        repeats &= flags(pc.equal(column, name) if not name.startswith("unnamed_") else column.is_null())
+    if repeats.any():
+        notice(
+            f"Warning: {place(batch, int(repeats.argmax()))}: left out {repeats.sum():,} rows that repeat the header."
+        )
+    return keep_rows(batch, ~repeats)
 
 
 def _sample_text(batch: pa.Table) -> pa.Array:
@@ -181,5 +198,5 @@ def _without_total(batch: pa.Table) -> pa.Table:
         return batch
     if flags(pc.equal(as_text(batch[index]), word)).sum() > 1 or not all(is_value(str(v)) for _, v in cells[1:]):
         return batch
-    warn(f"{place(batch, len(batch) - 1)}: left out the last row, which holds totals ({word!r}).")
+    notice(f"Warning: {place(batch, len(batch) - 1)}: left out the last row, which holds totals ({word!r}).")
     return keep_rows(batch, np.arange(len(batch)) < len(batch) - 1)

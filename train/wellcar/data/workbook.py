@@ -12,8 +12,8 @@ import pyarrow as pa
 from wellcar.data.cells import spell
 from wellcar.data.layout import SAMPLE_ROWS, Hints, Row, find_layout, to_table
 from wellcar.data.names import listing, name_key
+from wellcar.data.notices import notice
 from wellcar.data.origin import Origin
-from wellcar.job.console import say
 from wellcar.job.errors import UserError, require
 
 
@@ -57,7 +57,7 @@ def _choose_sheet(sheets: list[Any], file: str, hints: Hints) -> Any:
     filled.sort(key=lambda sheet: _unlike_the_table(starts.get(sheet, []), names))
     if len(filled) > 1:
         others = listing(sheet.title for sheet in filled[1:])
-        say(f"{file}: reading sheet {filled[0].title!r}, and not {others}. --sheet picks another.")
+        notice(f"{file}: reading sheet {filled[0].title!r}, and not {others}. --sheet picks another.")
     return filled[0]
 
 

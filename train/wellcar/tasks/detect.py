@@ -5,7 +5,6 @@ It looks at file names and the start of one file, and answers `tabular` whenever
 
 import contextlib
 import gzip
-import io
 import re
 import zipfile
 import zlib
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.data.file_kinds import IMAGE_NAME, is_array_file, is_image, is_note, is_plain_text
+from wellcar.data.notices import unsaid
 from wellcar.data.prose import count_words, is_prose
 from wellcar.job.channel import Channel
 from wellcar.job.errors import UserError
@@ -88,11 +88,11 @@ def _from_table(file: Path, target: str | None) -> str:
     from wellcar.data.names import find_target
     from wellcar.data.tables import read_table
 
-    # The task will say what the reader infers. Once is enough.
-    with contextlib.redirect_stderr(io.StringIO()):
+    with unsaid():
         table = next(read_table(file, target=target))
         names = set(table.column_names)
-        if target is None and (any(keys <= names for keys in _CHAT_KEYS) or {"text"} <= names <= _DOCUMENT_KEYS):
+        keys = {name.lower() for name in names}
+        if target is None and (any(chat <= keys for chat in _CHAT_KEYS) or {"text"} <= keys <= _DOCUMENT_KEYS):
             return "lm"
         if len(names) > _MOST_COLUMNS:
             return "tabular"

@@ -108,7 +108,9 @@ def _gaps(missing: Sequence[str] | None) -> frozenset[str]:
 
 
 def _loose(label: str) -> str:
-    return label_key(label).casefold().strip(" .'\"")
+    """Also without what cannot be seen: full-width forms, other kinds of space, and characters of no width."""
+    plain = re.sub("[\u00ad\u200b\u200e\u200f\u2060\ufeff]", "", unicodedata.normalize("NFKC", label))
+    return " ".join(label_key(plain).casefold().split()).strip(" .'\"")
 
 
 def _natural_order(label: str) -> tuple[int, float, str]:

@@ -89,16 +89,19 @@ def store_arrays(arrays: Sequence[Array], state: Mapping[str, Any], folder: Path
         with file.open("wb") as stream:
             np.lib.format.write_array_header_1_0(stream, {"descr": dtype.str, "fortran_order": False, "shape": size})
             for array in arrays:
-                white = state["white"] or white_of(array)
+                white = white_of(array, state["white"])
                 for start in range(0, len(array), _CHUNK):
                     part = array[start : start + _CHUNK]
                     stream.write((part if as_they_are else from_array(part, state["shape"], white)).tobytes())
     return np.load(file, mmap_mode="r")  # type: ignore[no-any-return]
 
 
-def white_of(images: Array) -> float:
+def white_of(images: Array, trained: float | None = None) -> float:
     """The value of white in an array: 255, or 1 for floats that reach no higher, or else the largest value."""
     top = float(images.max())
+    # A dark image says little about its scale, so training's holds, unless that was 1 and these are plainly bytes.
+    if trained and not (trained == 1 and top > 2):
+        return trained
     return 1.0 if top <= 1 and images.dtype.kind in "bf" else max(255.0, top)
 
 
@@ -132,7 +135,7 @@ def from_cell(cell: Any, state: Mapping[str, Any]) -> Array:
         pixels = np.array([])
     if pixels.ndim not in (3, 4) or pixels.dtype.kind not in "buif" or not pixels.size or not np.isfinite(pixels).all():
         raise UnreadableImage("it is not an image file's bytes, their base64 text, or rows of pixels")
-    return np.asarray(from_array(channels_first(pixels), state["shape"], state["white"] or white_of(pixels))[0])
+    return np.asarray(from_array(channels_first(pixels), state["shape"], white_of(pixels, state["white"]))[0])
 
 
 def _unreadable(problems: Sequence[str]) -> UserError:

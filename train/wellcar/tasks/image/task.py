@@ -24,7 +24,7 @@ from wellcar.tasks.image.augment import augment
 from wellcar.tasks.image.cnn import SmallCNN
 from wellcar.tasks.image.settings import ImageSettings
 from wellcar.tasks.image.sources import Source, open_source, read_inputs
-from wellcar.tasks.labels import NO_LABEL, check_labels, count_labels, encode_labels, fit_classes
+from wellcar.tasks.labels import NO_LABEL, check_labels, count_labels, encode_labels
 from wellcar.tasks.scores import class_predictions
 
 CNN = "cnn"
@@ -42,7 +42,7 @@ class ImageTask(ClassifierTask):
 
     def prepare(self, train: Channel) -> dict[str, Any]:
         source = self._source(train)
-        state = fit_classes(count_labels(source.labels, source.missing), self.settings.positive_class)
+        state = self.fit_classes(count_labels(source.labels, source.missing))
         state["data"] = {"images": len(source.labels)}
         say(f"{len(source.labels):,} images in {len(state['classes']):,} classes: {listing(state['classes'])}.")
         # A warm start keeps the saved model's choices, and may have no way to reach that model's source.
@@ -90,6 +90,9 @@ class ImageTask(ClassifierTask):
 
     def labelled(self, channel: Channel) -> tuple[Indices, Callable[[Indices], Any]]:
         source, folder = self._source(channel), self.scratch / "image" / channel.name
+        height, width = self.state["input_shape"][1:]
+        if (size := self.settings.image_size) and {height, width} != {size}:
+            raise UserError(f"image_size is {size}, but the saved model takes {width} x {height} pixels. Leave it out.")
         if self.state["backbone"] and not self.folder:
             backbone.source(self, self.state["model"])  # Unpacks an archive, while this process is alone.
         check_labels(count_labels(source.labels, source.missing), self.state["classes"], channel.name)
@@ -179,7 +182,8 @@ def _usual_shape(paths: Sequence[Path]) -> list[int]:
 def _statistics(source: Source, state: Mapping[str, Any]) -> dict[str, Any]:
     """Each channel's mean and spread, over a sample of the images."""
     if source.arrays:
-        sample = pixels.from_array(_spread(source.arrays[0]), state["shape"], state["white"] or 255)
+        some = _spread(source.arrays[0])
+        sample = pixels.from_array(some, state["shape"], pixels.white_of(some, state["white"]))
     else:
         found = pixels.each_image(partial(decode, shape=tuple(state["shape"])), _spread(source.paths))
         sample = np.array([one for one in found if not isinstance(one, UnreadableImage)] or [np.zeros(state["shape"])])

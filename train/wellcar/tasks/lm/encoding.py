@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from wellcar.data.corpus import corpus_files, records, text_chunks
+from wellcar.data.corpus import corpus_files, holds_records, records, text_chunks
 from wellcar.data.names import listing
-from wellcar.data.tables import is_table
 from wellcar.job.channel import Channel
 from wellcar.job.console import warn
 from wellcar.job.errors import UserError
@@ -33,7 +32,7 @@ class Passage:
 
 
 def starts_with_chat(channel: Channel) -> bool:
-    for file in filter(is_table, corpus_files(channel)):
+    for file in filter(holds_records, corpus_files(channel)):
         for _, record in records(file):
             return bool(record.keys() & {"messages", "conversations", "instruction"}) or isinstance(
                 record.get("prompt"), list
@@ -86,7 +85,7 @@ def _overlap(offsets: Sequence[Span], spans: Iterable[Span]) -> Any:
 
 def _passages(channel: Channel, tokenizer: Any) -> Iterator[Passage]:
     for file in corpus_files(channel):
-        if not is_table(file):
+        if not holds_records(file):
             number = -1
             for number, chunk in enumerate(text_chunks(file)):
                 yield Passage(chunk, opens=not number, closes=False, continued=True)

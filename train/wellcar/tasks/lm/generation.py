@@ -9,9 +9,8 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from wellcar.data.corpus import corpus_files, line_tables, records
+from wellcar.data.corpus import corpus_files, holds_records, line_tables, records
 from wellcar.data.names import listing
-from wellcar.data.tables import is_table
 from wellcar.job.channel import Channel
 from wellcar.job.errors import UserError
 from wellcar.tasks.lm.chat import conversation, render
@@ -23,7 +22,7 @@ _BATCH = 8
 def read_prompts(path: Path) -> Iterator[pa.Table]:
     """A row for each record, or for each line of plain text. Lists and numbers become JSON text."""
     for file in corpus_files(Channel("input", path)):
-        if not is_table(file):
+        if not holds_records(file):
             yield from line_tables([file], "prompt")
             continue
         rows = (record for _, record in records(file))

@@ -1,6 +1,8 @@
 """Add LoRA adapters to a model, and fold them back into its weights."""
 
+import json
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +31,14 @@ def add_adapters(model: Any, settings: LanguageModelSettings) -> Any:
                 f"LoRA cannot adapt {', '.join(settings.lora_modules) or 'all linear layers'} of {settings.model}. "
                 f"Choose lora_modules from: {', '.join(layers)}."
             ) from None
+
+
+def name_base(model: Any, earlier: Path, merged: Path) -> None:
+    """After a warm start, the `earlier` adapters still belong to their base. New ones belong to the `merged` model."""
+    config, file = model.peft_config["default"], earlier / "adapter_config.json"
+    old = json.loads(file.read_bytes()) if file.exists() else {}
+    same = old.get("r") == config.r and set(old["target_modules"]) == set(config.target_modules)
+    config.base_model_name_or_path = old["base_model_name_or_path"] if same else str(merged)
 
 
 def merged_weights(model: Any) -> dict[str, torch.Tensor]:

@@ -46,7 +46,7 @@ class LanguageModelTask(Task):
         length = huggingface.token_limit(self, self._tokenizer, 1024)
         how = f"LoRA of rank {self.settings.lora_rank}" if self.settings.lora_rank else "all its weights"
         say(f"Tuning {self.settings.model} ({how}) on up to {length:,} tokens a row. See --model and --lora_rank.")
-        return {"max_length": length, "chat": starts_with_chat(train)}
+        return {"max_length": length, "data": {"chat": starts_with_chat(train)}}
 
     def defaults(self) -> dict[str, Any]:
         return {
@@ -109,13 +109,13 @@ class LanguageModelTask(Task):
 
     def export(self, model: Any, folder: Path) -> None:
         tokenizer = huggingface.load_tokenizer(self)
-        if self.state["chat"] and not tokenizer.chat_template:
+        if self.state["data"]["chat"] and not tokenizer.chat_template:
             tokenizer.chat_template = PLAIN_TEMPLATE
         if not self.settings.lora_rank:
             return huggingface.save(model, tokenizer, folder)
         if self.folder:
-            # A warm start was built from the earlier run's folder, but its adapters still belong to the original.
-            model.peft_config["default"].base_model_name_or_path = self.settings.model
+            earlier = self.channels.get("init_from")
+            lora.name_base(model, self.folder / ADAPTER, earlier.path if earlier else self.folder)
         # Left to decide about the embeddings, peft asks the hub.
         model.save_pretrained(folder / ADAPTER, save_embedding_layers=False)
         return huggingface.save(model.get_base_model(), tokenizer, folder, lora.merged_weights(model))
@@ -133,7 +133,7 @@ class LanguageModelTask(Task):
         prompts = []
         for number, row in enumerate(rows.to_pylist(), 1):
             try:
-                prompts.append(generation.prompt_tokens(row, self._tokenizer, self.state["chat"]))
+                prompts.append(generation.prompt_tokens(row, self._tokenizer, self.state["data"]["chat"]))
             except UserError as error:
                 raise UserError(f"Row {number}: {error}") from None
             if len(prompts[-1]) >= positions:
@@ -144,10 +144,15 @@ class LanguageModelTask(Task):
     def _tokenizer(self) -> Any:
         return huggingface.load_tokenizer(self)
 
+    @cached_property
+    def _max_length(self) -> int:
+        """A warm start keeps the saved state, but may be given another length."""
+        return huggingface.token_limit(self, self._tokenizer, self.state["max_length"])
+
     def _sequences(self, channel: Channel) -> Sequences:
         sequences = Sequences(self.scratch / "lm" / channel.name)
         if not sequences.written():
-            sequences.write(encode(channel, self._tokenizer, self.state["max_length"]))
+            sequences.write(encode(channel, self._tokenizer, self._max_length))
         if not len(sequences):
             raise UserError(f"Channel {channel.name} holds no text to learn from: {channel.path}.")
         say(f"Channel {channel.name}: {sequences.lengths().sum():,} tokens in {len(sequences):,} sequences.")
@@ -158,7 +163,7 @@ class LanguageModelTask(Task):
         if not members.written():
             # Files are often sorted, and a row should hold a fair mix.
             mixed = np.random.RandomState(self.settings.seed).permutation(chosen)
-            packed = packing.pack(mixed, sequences.lengths(), self.state["max_length"])
+            packed = packing.pack(mixed, sequences.lengths(), self._max_length)
             members.write(packed if self.settings.pack else chosen[:, None])
         return packing.Rows(sequences, members)
 

@@ -1,5 +1,6 @@
 """Tell what each column holds, and parse it as that."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict
@@ -19,7 +20,7 @@ from wellcar.data.cells import (
     is_number_type,
     without_missing,
 )
-from wellcar.data.dates import as_seconds, is_date
+from wellcar.data.dates import as_seconds, is_date, numbers_as_seconds
 from wellcar.data.names import listing
 from wellcar.data.origin import origin, place
 from wellcar.job.console import say
@@ -28,6 +29,7 @@ from wellcar.job.errors import UserError
 FEW_VALUES = 20
 # Programs write the largest float for infinity, and its square would overflow.
 _INFINITE = 1e100
+_DATE_NAME = re.compile(r"(?<!to )\b(date|datetime|timestamp|dob|birthday|birthdate|fecha)\b|datum\b|ed (at|on)$")
 
 
 class Kind(TypedDict):
@@ -37,6 +39,7 @@ class Kind(TypedDict):
 
 NUMBER = Kind(type="number", unit=None)
 CATEGORY = Kind(type="category", unit=None)
+DATE = Kind(type="date", unit=None)
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,19 @@ def infer_kind(name: str, column: Any, missing: Sequence[str] | None) -> Kind | 
     distinct = text.unique()
     bad = unreadable_numbers(text, None)
     if not bad.any() and not has_leading_zeros(distinct):
-        return NUMBER
+        # 45322 could be a price. Only the name can say that it is a day.
+        if not _named_like_a_date(name) or np.isnan(numbers_as_seconds(distinct)).any():
+            return NUMBER
+        say(f"Column {name!r} is read as dates that were saved as numbers. --numeric reads it as plain numbers.")
+        return DATE
     if not bad.any():
         say(f"Column {name!r} has leading zeros, so it is read as codes. --numeric reads it as numbers.")
         return CATEGORY
-    if np.mean([is_date(value) for value in text[:: max(1, len(text) // 100)].to_pylist()]) >= 0.9:
-        return Kind(type="date", unit=None)
+    some = text[:: max(1, len(text) // 100)]
+    written = np.array([is_date(value) for value in some.to_pylist()])
+    # A spreadsheet writes a date whose cell has lost its format as a number.
+    if written.any() and np.mean(written | ~np.isnan(numbers_as_seconds(some))) >= 0.9:
+        return DATE
     unit = find_unit(text)
     # A few values such as 1A and 2A are names, not amperes.
     if unit and unit.isalpha() and len(distinct) <= FEW_VALUES and f" {unit}" not in distinct[0].as_py():
@@ -80,6 +90,10 @@ def infer_kind(name: str, column: Any, missing: Sequence[str] | None) -> Kind | 
         odd = listing(text.filter(bad).unique().to_pylist(), 3)
         say(f"Column {name!r} is read as categories, as it has {odd} among its numbers. See --numeric and --missing.")
     return CATEGORY
+
+
+def _named_like_a_date(name: str) -> bool:
+    return bool(_DATE_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower()))
 
 
 def unreadable_numbers(text: pa.Array, unit: str | None) -> Flags:
@@ -126,4 +140,6 @@ def _problem(cell: pa.Array, kind: Kind, spelling: Spelling, fix: str) -> str:
             "could be decimal or could group thousands" if spelling.decimal is None else "is unlike the file's others"
         )
         return f"whose comma {cause}. Write plain numbers, or train with --decimal comma or --decimal point."
+    if kind["type"] == "date" and not unreadable_numbers(cell, None).any():
+        fix = "--numeric"
     return f"which is not a {kind['type']}. Correct it, or train with --missing if it means no value, or with {fix}."

@@ -25,7 +25,7 @@ from wellcar.job.console import say, warn
 from wellcar.job.errors import UserError
 from wellcar.tasks import huggingface
 from wellcar.tasks.classifier import ClassifierTask, Indices
-from wellcar.tasks.labels import check_labels, count_labels, encode_labels, fit_classes
+from wellcar.tasks.labels import check_labels, count_labels, encode_labels
 from wellcar.tasks.scores import class_predictions
 from wellcar.tasks.text.settings import TextSettings
 
@@ -60,7 +60,7 @@ class TextTask(ClassifierTask):
                 texts = _text_columns(batch, target, settings.text_columns)
                 state = {"columns": batch.column_names, "target": target, "text_columns": texts}
             counts += count_labels(batch[state["target"]], settings.missing)
-        state |= fit_classes(counts, settings.positive_class)
+        state |= self.fit_classes(counts)
         unused = [name for name in state["columns"] if name not in (state["target"], *state["text_columns"])]
         say(
             f"{counts.total():,} rows in {len(state['classes']):,} classes: {listing(state['classes'])}. "
@@ -144,6 +144,11 @@ class TextTask(ClassifierTask):
     def _tokenizer(self) -> Any:
         return huggingface.load_tokenizer(self)
 
+    @cached_property
+    def _max_length(self) -> int:
+        """A warm start keeps the saved state, but may be given another length."""
+        return huggingface.token_limit(self, self._tokenizer, self.state["max_length"])
+
     def _read_labelled(self, channel: Channel, labels_file: Path) -> Iterator[list[int]]:
         target, classes, missing = self.state["target"], self.state["classes"], self.settings.missing
         counts: Counter[str] = Counter()
@@ -156,11 +161,11 @@ class TextTask(ClassifierTask):
             counts += count_labels(batch[target], missing)
             labels.append(encode_labels(batch[target], classes, missing))
             for tokens in self._tokenize(batch, f"Channel {channel.name}"):
-                full += len(tokens) == 2 * self.state["max_length"]
+                full += len(tokens) == 2 * self._max_length
                 yield tokens
         check_labels(counts, classes, channel.name)
         if full:
-            limit = self.state["max_length"]
+            limit = self._max_length
             warn(f"Channel {channel.name}: {full:,} texts reach {limit} tokens, and are cut there. See --max_length.")
         np.save(labels_file, np.concatenate(labels))
 
@@ -171,7 +176,7 @@ class TextTask(ClassifierTask):
         for start in range(0, len(rows), _TOKENIZE_ROWS):
             first, *rest = (as_text(rows[n].slice(start, _TOKENIZE_ROWS)).fill_null("").to_pylist() for n in names)
             second = ["\n".join(parts) for parts in zip(*rest, strict=True)] or None
-            encoded = self._tokenizer(first, second, truncation=True, max_length=self.state["max_length"])
+            encoded = self._tokenizer(first, second, truncation=True, max_length=self._max_length)
             parts = encoded.get("token_type_ids") or [[0] * len(ids) for ids in encoded["input_ids"]]
             for ids, types in zip(encoded["input_ids"], parts, strict=True):
                 # An empty text has no tokens at all where a tokenizer adds no special ones.
