@@ -1,7 +1,9 @@
 """`source_dir`: where it comes from, what of it counts, its requirements, and the task that a model keeps."""
 
 import importlib.util
+import os
 import shutil
+import subprocess
 import zipfile
 from importlib import metadata
 
@@ -11,6 +13,8 @@ import wellcar as package
 from support.jobs import free_port, start, wellcar
 from support.scripts import QUIET, make_wheel, write
 from wellcar.job.errors import UserError
+from wellcar.job.project import keep_task
+from wellcar.job.settings import Settings
 from wellcar.platforms.request import read_request
 from wellcar.runtime.overlay import overlay
 from wellcar.runtime.staging import build_job, check_early, fetch_channels
@@ -152,3 +156,33 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path):
     with pytest.raises(UserError, match="leads outside the archive"):
         stage(tmp_path, "--source_dir", tmp_path / "code.zip", "--script", "escaped.py")
     assert not list(tmp_path.rglob("escaped.py"))
+
+
+def test_commands_from_beneath_see_the_overlay(tmp_path, wheels):
+    write(
+        tmp_path / "repo",
+        {"run.sh": "", "requirements.txt": "gadget", "test_it.py": "import gadget\ntest = lambda: None"},
+    )
+    with overlay(stage(tmp_path, "--source_dir", tmp_path / "repo", "--script", "run.sh")) as python:
+        env = {
+            **os.environ,
+            "PATH": f"{os.path.dirname(python)}:{os.environ['PATH']}",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        }
+        done = subprocess.run("pytest", shell=True, cwd=tmp_path / "repo", env=env, capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_models_copy_of_configuration_loses_only_secrets_and_says_so(tmp_path, capsys):
+    files = {
+        "task.py": "",
+        "words.ini": "eos_token=</s>\n",
+        "feed.ini": "url=https://feed.invalid/?api_token=hunter2\n",
+    }
+    project = write(tmp_path / "repo", files)
+    keep_task(project / "task.py", "Mine", Settings(source_dir=str(project)), {}, tmp_path / "kept")
+    assert (tmp_path / "kept" / "words.ini").read_text() == files["words.ini"]
+    assert "hunter2" not in (tmp_path / "kept" / "feed.ini").read_text()
+    said = capsys.readouterr().err
+    assert "copy of feed.ini" in said
+    assert "words.ini" not in said

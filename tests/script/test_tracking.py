@@ -8,6 +8,7 @@ from support.jobs import read_json, wellcar
 from support.mlflow_server import points
 from support.scripts import facts, logged, run_script, write
 from wellcar.journal.writer import Journal
+from wellcar.runtime.script.mlflow_steps import Steps
 from wellcar.runtime.script.printed import PrintedMetrics
 from wellcar.runtime.script.streams import Stream
 
@@ -24,7 +25,8 @@ with mlflow.start_run(run_name="mine", tags={"team": "vision"}) as run:
     mlflow.log_text("hello", "notes.txt")
     with mlflow.start_run(run_name="fold", nested=True):
         mlflow.log_metric("fold_score", 7)
-mlflow.log_metric("after_the_end", 2)
+mlflow.log_metric("after_the_end", 1)
+mlflow.log_metrics({"after_the_end": 2})
 print("## printed ##: 4")
 raise SystemExit(3)
 """
@@ -39,6 +41,7 @@ def test_a_scripts_mlflow_calls_join_the_jobs_run(tmp_path):
     run = client.get_run(run_id)
     assert points(client, run_id, "loss") == [(10, 0.1), (20, 0.05)]
     assert {"queued": 1, "after_the_end": 2, "printed": 4}.items() <= run.data.metrics.items()
+    assert points(client, run_id, "after_the_end") == [(0, 1), (1, 2)]
     assert (run.data.params["depth"], run.data.tags["team"], run.info.status) == ("3", "vision", "FAILED")
     assert "notes.txt" in [item.path for item in client.list_artifacts(run_id)]
     everything = client.search_runs([item.experiment_id for item in client.search_experiments()])
@@ -116,3 +119,20 @@ def test_a_scripts_lines_and_mlflow_calls_reach_its_azureml_run(tmp_path):
         result = run_script(tmp_path, text, "--trackers", "azureml", "--tracking_timeout", 240, env=env)
     assert (run.points("auc"), run.points("loss")) == ([(4, 0.75)], [(0, 2)])
     assert "does not answer" not in result.stderr
+
+
+def test_after_a_restart_mlflow_points_without_a_step_go_on_and_replayed_steps_are_skipped(tmp_path, monkeypatch):
+    journal = Journal(tmp_path / "journal.jsonl")
+    monkeypatch.setenv("WELLCAR_JOURNAL", str(journal.path))
+    for attempt in (1, 2, 3):
+        journal.append("start", run="one")
+        steps = Steps()
+        for step in range(attempt + 1):
+            steps.log("stepped", attempt, step)
+        for name, value in [("plain", attempt), ("plain", float("nan")), ("plain", -attempt), ("once", attempt)]:
+            steps.log(name, value, 0)
+    assert logged(tmp_path) == {
+        "stepped": [(0, 1), (1, 1), (2, 2), (3, 3)],
+        "plain": list(enumerate([1, -1, 2, -2, 3, -3])),
+        "once": list(enumerate([1, 2, 3])),
+    }

@@ -1,12 +1,13 @@
 """A `source_dir`: which of its files are the program, and how a task from it is kept with its model."""
 
+import itertools
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from wellcar.job import secrets
+from wellcar.job import console, secrets
 from wellcar.job.channel import Channel
 from wellcar.job.code import local_modules
 from wellcar.job.config import SECTIONS
@@ -65,6 +66,20 @@ def keep_task(file: Path, name: str, settings: Settings, channels: Mapping[str, 
     return _ENTRY
 
 
+def requirement_lines(file: Path, seen: frozenset[Path] = frozenset()) -> list[str]:
+    """A requirements file's lines, with those of the files that it includes."""
+    if file.resolve() in seen or not os.path.isfile(file):
+        return []
+    data = file.read_bytes()
+    # PowerShell's `pip freeze >` writes UTF-16.
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    lines = [line.strip() for line in text.splitlines()]
+    included = (match[1] for line in lines if (match := re.match(r"(?:-r|--requirement)[ =]*(\S+)", line)))
+    return lines + [
+        line for name in included for line in requirement_lines(file.parent / name, seen | {file.resolve()})
+    ]
+
+
 def _walk(folder: Path, passed: set[Path]) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name == "__pycache__" or path.resolve() in passed:
@@ -98,6 +113,13 @@ def _copy(files: Iterable[Path], root: Path, folder: Path) -> None:
         if file.suffix in _CODE:
             shutil.copyfile(file, copy)
         else:
-            # An index's URL in requirements.txt may hold a password, and a model gets passed around.
-            text = secrets.scrub(file.read_bytes().decode(errors="surrogateescape"))
-            copy.write_bytes(text.encode(errors="surrogateescape"))
+            text = file.read_bytes().decode(errors="surrogateescape")
+            if (safe := _scrubbed(text)) != text:
+                console.warn(f"The model's copy of {file.relative_to(root)} has {secrets.HIDDEN} in place of a secret.")
+            copy.write_bytes(safe.encode(errors="surrogateescape"))
+
+
+def _scrubbed(text: str) -> str:
+    """A URL may hold a password, and a model gets passed around. But `eos_token=</s>` is no URL's `token=`."""
+    cuts = [match.end() for match in re.finditer(r"\b\w+_token(?==)", text) if not secrets.is_secret(match[0])]
+    return "".join(secrets.scrub(text[start:end]) for start, end in itertools.pairwise([0, *cuts, len(text)]))

@@ -9,6 +9,7 @@ import hashlib
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import site
 import subprocess
@@ -23,6 +24,7 @@ from pathlib import Path
 from wellcar.job import console, secrets
 from wellcar.job.errors import UserError
 from wellcar.job.job import Job
+from wellcar.job.project import requirement_lines
 from wellcar.runtime.children import kill_group, spawn
 
 _KEEP_TORCH = "The installed torch is replaced only if requirements.txt names torch itself."
@@ -46,6 +48,7 @@ def overlay(job: Job, package: bool = False) -> Iterator[str]:
             say("Installing the project's requirements.")
             _create(folder / "venv")
             say(_install(python, wanted, root, folder))
+            _adopt_commands(python)
             (folder / "installed").touch()
         fcntl.flock(lock, fcntl.LOCK_UN)
         yield str(python)
@@ -84,7 +87,7 @@ def _create(folder: Path) -> None:
 
 def _install(python: Path, wanted: list[str], root: Path, folder: Path) -> str:
     """Returns what pip installed, in its words."""
-    lines = _lines(root / "requirements.txt", set())
+    lines = requirement_lines(root / "requirements.txt")
     # pip hides a URL's password in most of what it prints, but not in a line that it cannot read.
     for password in re.findall(r"://[^/\s:@]*:([^\s@]+)@", "\n".join([*lines, *os.environ.values()])):
         secrets.remember({"password": password})
@@ -114,13 +117,13 @@ def _install(python: Path, wanted: list[str], root: Path, folder: Path) -> str:
     return installed or "They were all there."
 
 
-def _lines(file: Path, seen: set[Path]) -> list[str]:
-    """With those of the files that it includes."""
-    if file.resolve() in seen or not os.path.isfile(file):
-        return []
-    data = file.read_bytes()
-    # PowerShell's `pip freeze >` writes UTF-16.
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    lines = [line.strip() for line in text.splitlines()]
-    included = (match[1] for line in lines if (match := re.match(r"(?:-r|--requirement)[ =]*(\S+)", line)))
-    return lines + [line for name in included for line in _lines(file.parent / name, seen | {file.resolve()})]
+def _adopt_commands(python: Path) -> None:
+    """A command from beneath, such as `torchrun` or `pip`, names the interpreter there, and would miss the overlay."""
+    for name in metadata.entry_points(group="console_scripts").names:
+        beneath, own = Path(sysconfig.get_path("scripts"), name), python.with_name(name)
+        if beneath.is_file() and not os.path.lexists(own):
+            with beneath.open("rb") as file:
+                head = file.read(512)
+            if head.startswith(b"#!") and b"python" in head:
+                own.write_text(f'#!/bin/sh\nexec {shlex.join([str(python), str(beneath)])} "$@"\n')
+                own.chmod(0o755)

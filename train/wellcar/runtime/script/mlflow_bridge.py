@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.job import console
+from wellcar.runtime.script.mlflow_steps import Steps
 from wellcar.tracking.mlflow_client import DATABASE
 from wellcar.tracking.receipt import read_receipt, receipt_path
 from wellcar.tracking.user_log import log
@@ -23,6 +24,7 @@ from wellcar.tracking.user_log import log
 _PARENT = "mlflow.parentRunId"
 _SERVER_SECONDS = 60
 _EMBEDDED_SECONDS = 600
+_STEPS = Steps()
 
 
 class Bridge:
@@ -125,7 +127,7 @@ def _log(**values: Any) -> None:
 
 
 def _metric(key: str, value: Any, timestamp: Any = None, step: int | None = None, *_: Any, **__: Any) -> None:
-    log({key: value}, step=step or 0)
+    _STEPS.log(key, value, step)
 
 
 def _param(key: str, value: Any, *_: Any, **__: Any) -> Any:
@@ -143,7 +145,7 @@ def _batch(
 ) -> None:
     _log(params={item.key: item.value for item in params}, tags={item.key: item.value for item in tags})
     for item in metrics:
-        log({item.key: item.value}, step=item.step)
+        _STEPS.log(item.key, item.value, item.step)
 
 
 def _leave_open(*_: Any, **__: Any) -> None:
