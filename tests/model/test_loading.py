@@ -130,3 +130,12 @@ def test_a_task_that_drops_rows_is_refused(line, monkeypatch):
     monkeypatch.setattr(model._model.task, "predict", lambda network, rows: [0])
     with pytest.raises(wellcar.UserError, match="1 values of 'prediction' for 2 rows"):
         model.predict([1, 2])
+
+
+def test_a_setting_that_was_withheld_is_named_unless_it_is_given_again(line, tmp_path, capsys):
+    model = save_line(tmp_path, api_token="hunter2hunter2")
+    wellcar.load(line)
+    wellcar.load(model, api_token="hunter2hunter2")
+    assert "api_token" not in capsys.readouterr().err
+    wellcar.load(model)
+    assert "give --api_token again" in capsys.readouterr().err

@@ -72,3 +72,11 @@ def test_what_a_users_task_imports_is_required_under_its_distributions_name(tmp_
     (tmp_path / "neighbour.py").write_text("from PIL import Image")
     added = set(requirements("mine.py:Mine", tmp_path)) - set(requirements("tabular", tmp_path / "none"))
     assert {pin.partition("==")[0] for pin in added} == {"psutil", "python-dateutil", "pillow"}
+
+
+def test_a_projects_own_requirements_count_and_a_deep_file_hides_no_package(tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "timm.py").write_text("import timm")
+    (tmp_path / "requirements.txt").write_text("--no-binary :none:\nOpenPyXL>=3  # For pandas.\nwellcar[aws]\n")
+    added = set(requirements("mine.py:Mine", tmp_path)) - set(requirements("tabular", tmp_path / "none"))
+    assert added == {f"{name}=={metadata.version(name)}" for name in ("timm", "openpyxl")}

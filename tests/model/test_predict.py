@@ -119,3 +119,28 @@ def test_memory_does_not_grow_with_the_input(line, tmp_path):
     small, large = map(float, result.stdout.split())
     assert large - small < 100, "200 MB more input"
     assert pd.read_parquet(tmp_path / "large.parquet", columns=["prediction"])["prediction"].iloc[-1] == 239_999
+
+
+def test_settings_may_stand_anywhere(line, tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("x\n1\n")
+    printed = run(capsys, "predict", "--unit", "km", line, "--device=cpu", tmp_path / "rows.csv", "--keep", "x")
+    assert printed.out == "x,prediction,unit\n1,3,km\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "value", "message"),
+    [
+        ("predict", "--output", "gs://bucket/scored.csv", "must be a path"),
+        ("evaluate", "--output_dir", "azureml://datastores/store/paths/scores", "must be a path"),
+        ("predict", "--output_dir", "scored", "is for training"),
+        ("evaluate", "--validation", "other.csv", "is for training"),
+        ("evaluate", "--target", "cellar", "was fixed when this model was trained"),
+    ],
+)
+def test_a_flag_that_would_not_do_what_it_says_is_refused(
+    trained, wine, tmp_path, monkeypatch, capsys, command, flag, value, message
+):
+    monkeypatch.chdir(tmp_path)
+    data = ["--test"] * (command == "evaluate") + [wine / "test.csv"]
+    assert message in run(capsys, command, trained, *data, flag, value, expect=2).err
+    assert not list(tmp_path.iterdir())

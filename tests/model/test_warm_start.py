@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pandas as pd
@@ -37,6 +38,37 @@ def test_sagemakers_model_channel_brings_a_users_task_and_its_settings(tmp_path)
     printed = wellcar("train", cwd=tmp_path, env={"SAGEMAKER_BASE_DIR": str(ml)})
     assert metric_lines(printed.stdout)["loss"] == [0.5]
     assert load(ml / "model").predict([1])["unit"].tolist() == ["km"]
+
+
+def test_an_inferred_task_takes_its_own_settings_and_may_come_from_the_latest_run(tmp_path):
+    (tmp_path / "rows.csv").write_text("x,y\n0,1\n1,5\n")
+    earlier = save_line(tmp_path / "outputs" / "earlier", unit="km")
+    torch.save({"weight": torch.tensor([[3.0]]), "bias": torch.zeros(1)}, earlier / "model.pth")
+    (tmp_path / "outputs" / "latest").symlink_to("earlier")
+    job = {"train": "rows.csv", "epochs": 1, "trackers": "none", "unit": "mile"}
+    printed = wellcar(cwd=tmp_path, init_from="outputs/latest/model", **job)
+    assert metric_lines(printed.stdout)["loss"] == [0.5]
+    assert load(tmp_path / "outputs" / "latest").predict([1])["unit"].tolist() == ["mile"]
+
+
+def test_resume_from_starts_from_the_model_where_no_checkpoints_match(tmp_path):
+    (tmp_path / "rows.csv").write_text("x,y\n0,1\n1,5\n")
+    earlier = save_line(tmp_path / "earlier", unit="km")
+    torch.save({"weight": torch.tensor([[3.0]]), "bias": torch.zeros(1)}, earlier / "model.pth")
+    (tmp_path / "earlier" / "checkpoints" / ("0" * 16)).mkdir(parents=True)
+    (tmp_path / "earlier" / "checkpoints" / ("0" * 16) / "step-00000001.json").write_text("{}")
+    job = {"train": "rows.csv", "epochs": 1, "trackers": "none", "unit": "mile", "output_dir": "out"}
+    printed = wellcar("--resume-from", "earlier", cwd=tmp_path, **job)
+    assert metric_lines(printed.stdout)["loss"] == [0.5]
+    assert load(tmp_path / "out").predict([1])["unit"].tolist() == ["mile"]
+
+
+def test_a_later_version_of_a_task_gets_what_the_earlier_one_did_not_fit(tmp_path, monkeypatch):
+    model = save_line(tmp_path)
+    (model / "model.json").write_text(json.dumps(read_json(model / "model.json") | {"preprocessing": {"mean": 1}}))
+    task = new_task(saved_task(Channel("init_from", model), tmp_path), tmp_path / "scratch", tmp_path / "rows.csv")
+    monkeypatch.setattr(task, "prepare", lambda train: {"mean": 2, "spread": 3})
+    assert warm_state(task, Channel("init_from", model)) == {"mean": 1, "spread": 3}
 
 
 @pytest.fixture

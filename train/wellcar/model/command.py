@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import shutil
 import signal
 import sys
@@ -30,11 +31,20 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **how)
 
     def parse_with_settings(self, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
-        options, rest = self.parse_known_args(argv)
-        if rest and not rest[0].startswith("--"):
-            self.error(f"unexpected argument {rest[0]!r}")
-        values = parse_arguments(rest).values
+        """Settings are taken out first: argparse would read the value of one that stands before MODEL as MODEL."""
+        own: list[str] = []
+        settings: list[str] = []
+        awaited = False
+        for word in argv:
+            is_flag = word.startswith("--")
+            is_setting = word.partition("=")[0] not in self._option_string_actions if is_flag else awaited
+            (settings if is_setting else own).append(word)
+            awaited = is_flag and is_setting and "=" not in word
+        values = parse_arguments(settings).values
         secrets.remember(values)
+        options, rest = self.parse_known_args(own)
+        if rest:
+            self.error(f"unexpected argument {rest[0]!r}")
         return options, values
 
     def error(self, message: str) -> NoReturn:
@@ -68,6 +78,15 @@ def fetch(name: str, location: str, scratch: Path) -> Channel:
     channel = Channel(name, path)
     channel.check()
     return channel
+
+
+def destination(flag: str, location: str) -> str:
+    """Another scheme's URL would be taken for a folder's name, and the result left on a disk that nobody reads."""
+    if is_s3(location):
+        return location
+    if re.match(r"[a-z][a-z0-9+]+://", location):
+        raise UserError(f"--{flag} is {location}, but it must be a path on this machine or a mount, or on s3://.")
+    return os.path.expanduser(location)
 
 
 def check_writable(folder: Path) -> None:

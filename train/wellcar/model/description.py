@@ -3,13 +3,16 @@
 import hashlib
 import json
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from wellcar.job import console
 from wellcar.job.channel import Channel, is_marker
 from wellcar.job.errors import UserError
 from wellcar.job.secrets import HIDDEN
+from wellcar.job.values import canonical
 from wellcar.storage.archive import is_archive, unpack
 from wellcar.storage.s3 import download, is_s3
 from wellcar.tasks.catalogue import BUILT_IN
@@ -34,6 +37,8 @@ class SavedModel:
     state: Any = None
     metrics: dict[str, float] = field(default_factory=dict)
     complete: bool = True
+    withheld: tuple[str, ...] = ()
+    """The settings that were not saved, or not whole, because they looked like secrets."""
 
 
 def open_model(location: str | Path, scratch: Path) -> SavedModel:
@@ -52,6 +57,15 @@ def open_model(location: str | Path, scratch: Path) -> SavedModel:
 def saved_task(channel: Channel, scratch: Path) -> str | None:
     """The task that a warm start from `channel` defaults to."""
     return open_model(channel.path, scratch).task
+
+
+def warn_of_withheld(saved: SavedModel, given: Iterable[str]) -> None:
+    """An ordinary setting can have a secret's name, such as `time_key`, and then the model behaves otherwise."""
+    if missing := sorted(set(saved.withheld) - set(map(canonical, given))):
+        console.warn(
+            f"The model was saved without its value of {', '.join(missing)}, which looked like a secret. "
+            f"If the task needs it, give --{missing[0]} again."
+        )
 
 
 def _find(path: Path, scratch: Path, name: str) -> Path:
@@ -105,6 +119,7 @@ def _describe(file: Path) -> SavedModel:
             fields["preprocessing"],
             fields["metrics"],
             fields["complete"],
+            tuple(name for name, value in fields["settings"].items() if HIDDEN in json.dumps(value)),
         )
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None

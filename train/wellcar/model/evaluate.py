@@ -12,7 +12,7 @@ from wellcar.job import console
 from wellcar.job.channel import Channel
 from wellcar.job.errors import JobError, UserError
 from wellcar.job.metric_lines import print_metrics
-from wellcar.model.command import MODEL_HELP, SETTINGS_HELP, Parser, check_writable, fetch, workspace
+from wellcar.model.command import MODEL_HELP, SETTINGS_HELP, Parser, check_writable, destination, fetch, workspace
 from wellcar.model.description import SavedModel, open_model
 from wellcar.storage.s3 import is_s3
 from wellcar.storage.store import open_store, write_bytes
@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
     parser.option("output_dir", default=".", help="where metrics.json goes; also on s3://. Default: this folder")
     options, values = parser.parse_with_settings(argv)
     bars = [_bar(text) for item in options.require for text in item.split(",")]
-    output = options.output_dir if is_s3(options.output_dir) else str(Path(options.output_dir).expanduser())
+    output = destination("output_dir", options.output_dir or ".")
     if not is_s3(output):
         check_writable(Path(output))
     with workspace() as scratch:

@@ -11,8 +11,8 @@ from torch import nn
 from wellcar import __version__
 from wellcar.engine.task import Task
 from wellcar.job.project import keep_task
-from wellcar.job.secrets import redact
-from wellcar.job.settings import affects_result
+from wellcar.job.secrets import is_secret, redact
+from wellcar.job.settings import Settings, affects_result
 from wellcar.model.description import DESCRIPTION, FORMAT_VERSION, MLMODEL, WEIGHTS
 from wellcar.model.mlflow_model import write_mlflow_model
 from wellcar.tasks.catalogue import task_file
@@ -42,7 +42,7 @@ def write_model(
         "complete": complete,
         "task": settings["task"] and _keep_code(task, folder),
         "model_class": type(model).__name__,
-        "settings": redact({name: value for name, value in settings.items() if name != "task" and _kept(name)}),
+        "settings": redact({name: value for name, value in settings.items() if _kept(name, task.settings)}),
         "metrics": dict(metrics),
         "classes": task.state.get("classes") if isinstance(task.state, dict) else None,
         "preprocessing": task.state,
@@ -52,7 +52,9 @@ def write_model(
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
 
 
-def _kept(setting: str) -> bool:
+def _kept(setting: str, settings: Settings) -> bool:
+    if setting == "task" or (is_secret(setting) and setting not in settings.model_fields_set):
+        return False  # A secret's default comes back with the task's code.
     return affects_result(setting) or setting in ("epochs", "max_steps")
 
 

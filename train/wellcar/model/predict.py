@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING
 
 from wellcar.job import console
 from wellcar.job.errors import JobError, UserError
-from wellcar.model.command import MODEL_HELP, SETTINGS_HELP, Parser, check_writable, fetch, workspace
+from wellcar.model.command import MODEL_HELP, SETTINGS_HELP, Parser, check_writable, destination, fetch, workspace
 from wellcar.model.description import open_model
 from wellcar.storage.s3 import S3Store, is_s3
 
@@ -55,8 +55,7 @@ def _destination(output: str | None, kind: str | None) -> tuple[str | None, str]
         if kind == "parquet" and sys.stdout.isatty():
             raise UserError("Parquet is not text. Add --output predictions.parquet.")
         return None, kind or "csv"
-    if not is_s3(output):
-        output = str(Path(output).expanduser()) + "/" * output.endswith("/")
+    output = destination("output", output)
     suffix = Path(output).suffix.lower()
     if output.endswith("/") or Path(output).is_dir() or (is_s3(output) and output.count("/") == 2):
         return f"{output.rstrip('/')}/predictions.{kind or 'csv'}", kind or "csv"

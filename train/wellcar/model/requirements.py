@@ -1,11 +1,13 @@
 """The packages that a saved model needs, at the versions that trained it."""
 
+import re
 import sys
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
 from wellcar.job.code import _imports
+from wellcar.job.project import requirement_lines
 
 # What loading and reading inputs use. The rest of wellcar's dependencies serve training alone.
 _ALWAYS = ("mlflow", "charset-normalizer", "numpy", "pandas", "pyarrow", "pydantic", "pyyaml", "scikit-learn", "torch")
@@ -14,8 +16,8 @@ _DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"}
 
 
 def requirements(task: str, code: Path) -> list[str]:
-    """`code` is the folder with a user's task. Whatever that imports is required too."""
-    names = [*_ALWAYS, *_OF_TASK.get(task, ()), *_distributions(_outside_imports(code))]
+    """`code` is the folder with a user's task. Whatever that imports, or lists as a requirement, is required too."""
+    names = [*_ALWAYS, *_OF_TASK.get(task, ()), *_distributions(_outside_imports(code)), *_listed(code)]
     # PyPI has no versions such as 2.14.1+cpu.
     pins = {name.replace("_", "-").lower(): version.partition("+")[0] for name in names if (version := _version(name))}
     return [f"{name}=={version}" for name, version in pins.items()]
@@ -23,8 +25,16 @@ def requirements(task: str, code: Path) -> list[str]:
 
 def _outside_imports(code: Path) -> list[str]:
     imported = {name for file in code.rglob("*.py") for name in _imports(file)}
-    local = {path.stem for path in code.rglob("*") if path.is_dir() or path.suffix == ".py"}
+    # Only the top: a project's models/timm.py does not stand in for the timm that it imports.
+    local = {path.stem for path in code.glob("*") if path.is_dir() or path.suffix == ".py"}
     return sorted(imported - local - sys.stdlib_module_names - {"wellcar"})
+
+
+def _listed(code: Path) -> list[str]:
+    """A package may be needed though the task never imports it, as sentencepiece is by some tokenizers."""
+    lines = requirement_lines(code / "requirements.txt")
+    names = (match[1] for line in lines if (match := re.match(r"(\w[\w.-]*)\s*($|[\[<>=!~;@#])", line)))
+    return [name for name in names if name.lower() != "wellcar"]
 
 
 def _distributions(modules: Iterable[str]) -> list[str]:

@@ -16,10 +16,16 @@ from wellcar.engine.device import choose_device
 from wellcar.engine.task import Task, build_task
 from wellcar.job import console
 from wellcar.job.errors import UserError
+from wellcar.job.settings import affects_result
 from wellcar.job.values import canonical, merge, validate
-from wellcar.model.description import SavedModel
+from wellcar.model.description import SavedModel, warn_of_withheld
 from wellcar.model.weights import read_weights
 from wellcar.tasks.catalogue import BUILT_IN, task_class, task_file
+
+# Of the settings that say how a job runs, only these bear on a saved model.
+_OF_THE_MACHINE = ("device", "micro_batch_size", "workers")
+# A built-in task reads these from its fitted state, whatever its settings say.
+_FITTED = ("target", "positive_class", "problem", "features", "ignore", "categorical", "numeric")
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ def restore(saved: SavedModel, scratch: Path, values: Mapping[str, Any]) -> Rest
             f"{saved.weights} is only weights, with no task to say what they mean. Build your network, then call "
             "network.load_state_dict(torch.load(path, weights_only=True))."
         )
+    _check_replaceable(saved, values)
+    warn_of_withheld(saved, values)
     if not saved.complete:
         console.warn("This model's job was stopped before it finished.")
     with _own_modules(task_file(saved.task)):
@@ -81,6 +89,15 @@ def restore(saved: SavedModel, scratch: Path, values: Mapping[str, Any]) -> Rest
         raise UserError(f"{saved.weights} does not fit the model that its settings describe. {reason}") from None
     device = choose_device(task.settings.device)
     return Restored(task, network.to(device).eval(), device, validate(TableSettings, values, ignore_unknown=True))
+
+
+def _check_replaceable(saved: SavedModel, values: Mapping[str, Any]) -> None:
+    """Refuse what would be accepted and then have no effect."""
+    for name in map(canonical, values):
+        if name == "task" or (saved.task in BUILT_IN and name in _FITTED):
+            raise UserError(f"Setting {name} was fixed when this model was trained. Leave it out.")
+        if not affects_result(name) and name not in _OF_THE_MACHINE:
+            raise UserError(f"Setting {name} is for training. Leave it out; --help lists this command's own flags.")
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from wellcar.job import console
 from wellcar.job.channel import Channel
 from wellcar.job.errors import UserError
 from wellcar.job.settings import Settings
-from wellcar.model.description import SavedModel, open_model
+from wellcar.model.description import SavedModel, open_model, warn_of_withheld
 from wellcar.model.weights import read_weights
 from wellcar.tasks.catalogue import BUILT_IN
 from wellcar.tasks.labels import label_key
@@ -41,13 +41,15 @@ def warm_state(task: Task, channel: Channel) -> Any:
     """
     saved = open_model(channel.path, task.scratch)
     _check_task(saved, task.settings)
+    warn_of_withheld(saved, task.settings.model_fields_set)
     if saved.task is None or saved.state is None:
         return task.prepare(task.channels["train"])
     if not isinstance(saved.state, dict):
         return saved.state
     old, new = saved.state, _prepare_aside(task)
     _report_columns(_inputs(task, old), _inputs(task, new))
-    state = old | ({"data": new["data"]} if "data" in new else {})
+    # A later version of a user's task may fit more than the earlier one saved.
+    state = (old if saved.task in BUILT_IN else new | old) | ({"data": new["data"]} if "data" in new else {})
     if saved.task in BUILT_IN and name_key(old.get("target") or "") != name_key(new.get("target") or ""):
         raise UserError(f"init_from predicts {old['target']!r}, not {new['target']!r}. Give the column its old name.")
     if isinstance(old.get("classes") or new.get("classes"), list):
