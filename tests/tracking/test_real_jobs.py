@@ -1,5 +1,7 @@
 """The real entrypoint and the library Trainer, from the first step to the tracker."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -66,3 +68,23 @@ with mlflow.start_run() as active:
     assert status == "RUNNING"
     for name in ("loss", "weight"):
         assert [step for step, _ in points(server.client, run_id, name)] == [3, 6]
+
+
+def test_a_library_trainer_without_an_output_folder_keeps_what_was_not_delivered(server, on_server, tmp_path):
+    program = """
+import sys, torch, wellcar
+
+network = torch.nn.Linear(2, 1)
+batches = torch.utils.data.DataLoader([(torch.ones(2), torch.ones(1))] * 3)
+trainer = wellcar.Trainer(mlflow_uri=sys.argv[1], experiment=sys.argv[2], tracking_timeout=1)
+trainer.run(batches, network, torch.optim.SGD(network.parameters(), 0.1), torch.nn.MSELoss(), 2, model_dir="model")
+"""
+    with Proxy(server, listening=False) as proxy:
+        command, environ = [sys.executable, "-c", program, proxy.uri, on_server["experiment"]], {"TMPDIR": tmp_path}
+        result = subprocess.run(command, cwd=tmp_path, env={**os.environ, **environ}, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        proxy.listen()
+        wellcar("sync", re.search(r"wellcar sync (\S+)", result.stderr)[1], cwd=tmp_path)
+    (run,) = runs(server.client, on_server["experiment"])
+    assert [step for step, _ in points(server.client, run.info.run_id, "loss")] == [3, 6]
+    assert "model" in {item.path for item in server.client.list_artifacts(run.info.run_id)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import shutil
 import threading
 import time
 import uuid
@@ -52,6 +53,7 @@ class Relay:
         later: bool = False,
     ) -> None:
         self._journal, self._settings, self._later = journal.resolve(), settings, later
+        self._temporary = plan.get("temporary", False)
         self._session = uuid.uuid4().hex
         self._said: set[str] = set()
         self._over = threading.Event()
@@ -96,6 +98,8 @@ class Relay:
             late = {name for name, courier in self._couriers.items() if courier.running()}
             for courier in self._couriers.values():
                 courier.stop()
+        if self._temporary and any(self.receipts().get(name, Receipt()).complete_at is None for name in self._couriers):
+            self._keep_journal()
         complete = [self._conclude(name, name in late) for name in self._couriers]
         return all(complete)
 
@@ -172,6 +176,13 @@ class Relay:
                 mention = float("inf")
                 console.say(f"Waiting up to {until - now:.0f} s more for {' and '.join(map(title, waiting))}.")
             time.sleep(0.02)
+
+    def _keep_journal(self) -> None:
+        """The copy stands beside the folder that is about to go, so that the journal's relative paths still hold."""
+        folder = self._journal.parent
+        with contextlib.suppress(OSError):
+            kept = shutil.copytree(folder, folder.with_name(f"{folder.name}-undelivered"))
+            self._journal = kept / self._journal.name
 
     def _conclude(self, name: str, late: bool) -> bool:
         self._pass_on(errors=False)

@@ -14,7 +14,10 @@ from wellcar.job.secrets import redact, scrub
 from wellcar.job.tracking_settings import TrackingSettings
 
 Plan = dict[str, Any]
-"""`trackers` maps each name to its options; `settings` are those that were given; `warnings` are by tracker."""
+"""`trackers` maps each name to its options; `settings` are those that were given; `warnings` are by tracker.
+
+`temporary` says that the output folder is deleted when the job ends.
+"""
 
 BUILT_IN = ("mlflow", "azureml", "wandb", "tensorboard")
 _IMPORT_PATH = re.compile(r"(.+\.py|[\w.]+):\w+")
@@ -33,7 +36,8 @@ def plan_tracking(
         # Both clients would write to the job's one run, and double every point.
         names = ["azureml" if name == "mlflow" else name for name in names]
     # The library Trainer's journal may be in a folder that is gone when it returns.
-    home = output if store or getattr(settings, "output_dir", None) else Path("outputs")
+    temporary = not store and not getattr(settings, "output_dir", None)
+    home = Path("outputs") if temporary else output
     trackers: dict[str, Any] = {}
     warnings: dict[str, str] = {}
     for name in dict.fromkeys(names):
@@ -61,7 +65,7 @@ def plan_tracking(
     if not trackers and not asked and store:
         trackers["mlflow"] = _mlflow(settings, None, _relative(store, output))
     stored = settings.model_dump(mode="json", include=set(TrackingSettings.model_fields), exclude_defaults=True)
-    return {"trackers": trackers, "settings": redact(stored), "warnings": warnings}
+    return {"trackers": trackers, "settings": redact(stored), "warnings": warnings, "temporary": temporary}
 
 
 def mlflow_uri(settings: TrackingSettings) -> str | None:
