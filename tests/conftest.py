@@ -39,6 +39,7 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="",  # Or `ray start` reports that statistics are off.
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
