@@ -7,6 +7,7 @@ import pytest
 from wellcar.job.errors import UserError
 from wellcar.job.settings import Settings
 from wellcar.job.values import validate
+from wellcar.tasks.tabular.settings import TabularSettings
 from wellcar.tracking.plan import plan_tracking
 
 SERVER = {"MLFLOW_TRACKING_URI": "http://127.0.0.1:0"}
@@ -46,6 +47,10 @@ def plan(tmp_path, monkeypatch):
 )
 def test_the_trackers_follow_the_settings_then_the_environment(plan, given, expected):
     assert list(plan(**given)["trackers"]) == expected
+
+
+def test_tags_are_read_as_pairs_under_a_tasks_settings_too():
+    assert validate(TabularSettings, {"tags": "team=risk, stage=dev"}).tags == {"team": "risk", "stage": "dev"}
 
 
 def test_local_runs_share_a_store_that_is_named_relatively(plan):

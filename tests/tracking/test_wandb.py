@@ -90,6 +90,7 @@ def test_a_killed_job_goes_on_in_the_same_run_with_every_step_once(tmp_path):
     second.steps(1001, 2100)
     assert second.end()
     assert sorted(logged(tmp_path / "kept", run_id, "batch_loss")) == each_once(1, 2100)
+    assert second.receipt("wandb").details["link"].count("offline-run-") == 2
 
 
 def test_a_run_that_is_handed_in_stays_open(tmp_path):

@@ -1,11 +1,21 @@
 """The settings that say where a run is tracked."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from wellcar.job.values import Model, Seconds
+
+
+def _pairs(value: Any) -> Any:
+    """Not a method: one of the same name in a task's settings would replace it."""
+    if not isinstance(value, str):
+        return value
+    pairs = [item.partition("=") for item in value.split(",") if item.strip()]
+    if not all(name.strip() and equals for name, equals, _ in pairs):
+        raise ValueError("give a mapping, or pairs such as team=vision,stage=dev")
+    return {name.strip(): text.strip() for name, _, text in pairs}
 
 
 class TrackingSettings(Model):
@@ -20,7 +30,9 @@ class TrackingSettings(Model):
     run_name: str | None = Field(None, description="Default: the platform's job name, or the task and fingerprint.")
     parent_run: str | None = Field(None, description="The run to nest under: an id, or a name to find or create.")
     log_to_parent: bool = Field(True, description="On AzureML, send a pipeline step's metrics to its parent too.")
-    tags: dict[str, Any] | None = Field(None, description="Tags for the run: a mapping, or `team=vision,stage=dev`.")
+    tags: Annotated[dict[str, Any] | None, BeforeValidator(_pairs)] = Field(
+        None, description="Tags for the run: a mapping, or `team=vision,stage=dev`."
+    )
     tracking_timeout: Seconds = Field(
         30, ge=0, description="The most time that the job waits for its trackers after the last step."
     )
@@ -52,16 +64,6 @@ class TrackingSettings(Model):
     tensorboard_dir: str | None = Field(
         None, description="The folder for TensorBoard's runs. Default: `tensorboard` in the output folder."
     )
-
-    @field_validator("tags", mode="before")
-    @classmethod
-    def _pairs(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        pairs = [item.partition("=") for item in value.split(",") if item.strip()]
-        if not all(name.strip() and equals for name, equals, _ in pairs):
-            raise ValueError("give a mapping, or pairs such as team=vision,stage=dev")
-        return {name.strip(): text.strip() for name, _, text in pairs}
 
 
 def without_idle_tracking(params: Mapping[str, Any]) -> dict[str, Any]:

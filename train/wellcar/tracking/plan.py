@@ -134,7 +134,7 @@ def _mlflow(settings: TrackingSettings, uri: str | None, store: str) -> dict[str
     # MLflow's other variables describe the server that MLFLOW_TRACKING_URI names, and no other.
     elsewhere = settings.mlflow_uri and os.environ.get("MLFLOW_TRACKING_URI") not in (None, settings.mlflow_uri)
     environ = {} if elsewhere else os.environ
-    options = {
+    options: dict[str, Any] = {
         **({"uri": scrub(uri)} if uri else {"store": store}),
         "run_id": settings.mlflow_run_id or (uri and environ.get("MLFLOW_RUN_ID")),
         "experiment": settings.experiment or environ.get("MLFLOW_EXPERIMENT_NAME"),

@@ -34,8 +34,11 @@ class WandbTracker(Tracker):
         self.buffers = self.run.live is None
         self._run = run = self._run or self.run.live or self._start()
         if run.offline and self.run.live is None:
-            folder = shlex.quote(str(Path(run.dir).parent))
-            return {"run_id": run.id, "link": f"run {run.id}, offline. Upload it with: wandb sync {folder}"}
+            # Each attempt has a folder, which holds only its own steps.
+            latest = Path(run.dir).parent
+            earlier = sorted(path for path in latest.parent.glob("offline-run-*") if path.name.endswith(f"-{run.id}"))
+            folders = shlex.join(map(str, dict.fromkeys([*earlier, latest])))
+            return {"run_id": run.id, "link": f"run {run.id}, offline. Upload it with: wandb sync {folders}"}
         return {"run_id": run.id, "link": f"run {run.id}" if run.offline else run.url}
 
     def metric_name(self, name: str) -> str:
