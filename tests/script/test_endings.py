@@ -175,3 +175,16 @@ def test_a_host_that_fails_after_the_first_has_finished_fails_the_job(tmp_path):
     hosts = [start(cwd=tmp_path, log=tmp_path / "log", host_rank=n, output_dir=f"out{n}", **shared) for n in range(2)]
     assert [host.wait() for host in hosts] == [1, 1]
     assert (tmp_path / "out0" / "failure").read_text().startswith("Lost a peer: host 1 failed. ValueError: late")
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        "E1225 05:06:10.709000 12658 torch/distributed/elastic/multiprocessing/api.py:1002] failed (exitcode: 1)",
+        "[rank0]:[W105 05:06:10.709 ProcessGroupNCCL.cpp:1496] Warning: destroy_process_group() was not called",
+    ],
+)
+def test_what_torch_logs_after_an_exception_is_no_part_of_its_message(after):
+    stderr = ["Traceback (most recent call last):", '  File "train.py", line 5, in go', "ValueError: two", "lines"]
+    outcome = explain_ending(Ending("train.py", 1, 0, [], [*stderr, after]))
+    assert outcome.message == "ValueError: two lines (in go, train.py, line 5)"

@@ -1,6 +1,7 @@
 """Tell from a script's exit code and last lines how it ended. The exit code stays the script's own."""
 
 import dataclasses
+import itertools
 import re
 import signal
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 # A launcher's report of its child's failure, and what Python prints of errors that end nothing.
 _NOT_THE_CAUSE = re.compile(r"ChildFailedError|CalledProcessError|KeyboardInterrupt")
 _HARMLESS_AFTER = ("Exception ignored", "Exception in thread")
+# An exception's message may have several lines. These are none of them: torch's own log, or the next traceback.
+_AFTER_A_MESSAGE = re.compile(r"$|\[?[EWI]\d{3,4} \d\d:|Traceback \(most recent")
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,8 @@ def _last_error(lines: Sequence[str]) -> tuple[str, str] | None:
             continue
         if not re.match(r"[\w.<>]+(: |:?$)", lines[end]):
             continue
-        following = [*lines[end : end + 8], ""]
-        said = " ".join(" ".join(following[: following.index("")]).split())[:_CAUSE_CHARACTERS]
+        following = itertools.takewhile(lambda line: not _AFTER_A_MESSAGE.match(line), lines[end + 1 : end + 8])
+        said = " ".join(" ".join([lines[end], *following]).split())[:_CAUSE_CHARACTERS]
         error = said.partition(" Exception ignored")[0], _place(_FRAME.findall("\n".join(lines[start + 1 : end]))[::-1])
         if not _NOT_THE_CAUSE.search(lines[end]):
             return error
