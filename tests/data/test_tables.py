@@ -341,3 +341,18 @@ def test_a_channel_does_not_take_the_test_rows_beside_its_own(tmp_path, files, c
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(f"file,x\n{number},1\n")
     assert joined(read_table(Channel(channel, tmp_path)))["file"] == list(map(str, read_from))
+
+
+def test_quotes_may_be_escaped_as_spark_does(read):
+    found = read('text,path,n\n"say \\"hi\\", ok",C:\\a,1\n"a, b",\\N,2\n')
+    assert found == {"text": ['say "hi", ok', "a, b"], "path": ["C:\\a", "\\N"], "n": ["1", "2"]}
+
+
+def test_stray_quotes_far_into_a_file_do_not_swallow_the_rows_between_them(read, monkeypatch):
+    monkeypatch.setattr(delimited, "_SAMPLE_CHARACTERS", 50)
+    start = "label\ttext\n" + "a\tplain words\n" * 10
+    content = start + 'b\t"he is 5\nb\tother\nb\ttall 6"\n'
+    with pytest.raises(UserError, match=r"line 12: a quote opens here and closes on line 14.*--quoted false"):
+        read(content)
+    assert [len(read(content, quoted=quoted)["text"]) for quoted in (False, True)] == [13, 11]
+    assert read(start + 'b\t"two\nlines"\n')["text"][-1] == "two\nlines"

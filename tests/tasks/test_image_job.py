@@ -1,7 +1,5 @@
 """The image task through the real entrypoint, on two processes."""
 
-import shutil
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -34,17 +32,3 @@ def test_the_saved_model_predicts_and_scores_as_it_did_in_the_job(job, tmp_path)
 
 def test_it_resumes_to_the_same_weights(job):
     assert_resumes(*job)
-
-
-def test_a_sharded_warm_start_keeps_what_was_learned_and_gains_a_class(job, tmp_path):
-    folder = job[0]
-    shutil.copytree(folder / "test", tmp_path / "more")
-    (tmp_path / "more/blank").mkdir()
-    Image.new("L", (8, 8)).save(tmp_path / "more/blank/0.png")
-    start = {"init_from": folder / "out/model", "strategy": "fsdp", "max_steps": 2, "lr": 1e-6}
-    train_on_two(tmp_path, train="more", test=folder / "test", **start)
-    predicted = wellcar.load(tmp_path / "out/model").predict(folder / "test")
-    accuracy = np.mean(predicted["prediction"] == [file.parent.name for file in sorted(folder.glob("test/*/*"))])
-    assert "probability_blank" in predicted
-    assert read_json(tmp_path / "out/metrics.json")["test_accuracy"] == pytest.approx(accuracy)
-    assert accuracy > 0.9

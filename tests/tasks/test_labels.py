@@ -64,3 +64,7 @@ def test_labels_that_differ_in_what_cannot_be_seen_are_named(twin, capsys):
     assert "look alike" in capsys.readouterr().err
     with pytest.raises(UserError, match="Spell them the same way in both"):
         check_labels({"A b": 9, twin: 1}, ["A b", "c"], "test")
+
+
+def test_a_decimal_column_spells_the_same_classes_as_a_csv():
+    assert encode_labels(["1.00", "1.0000000000", "1.000", "1.10"], ["0", "1"]).tolist() == [1, 1, UNSEEN, UNSEEN]

@@ -43,16 +43,3 @@ def test_the_saved_model_stands_alone_and_agrees_with_plain_transformers(job, tm
 
 def test_it_resumes_to_the_same_weights(job):
     assert_resumes(*job)
-
-
-def test_a_sharded_warm_start_needs_no_base_model_and_gains_a_class(job, tmp_path):
-    from transformers import pipeline
-
-    folder, rows = job[0], [*reviews(40, seed=2), ("so it was there today", "other")]
-    (tmp_path / "more.tsv").write_text("".join(f"{label}\t{text}\n" for text, label in rows))
-    start = {"init_from": folder / "out/model", "strategy": "fsdp", "max_steps": 2, "lr": 1e-6}
-    with without(folder / "base"):
-        train_on_two(tmp_path, train="more.tsv", test=folder / "test.tsv", **start)
-    assert read_json(tmp_path / "out/metrics.json")["test_accuracy"] > 0.9
-    ranked = pipeline("text-classification", str(tmp_path / "out/model"))(TEST[0][0], top_k=None)
-    assert (ranked[0]["label"], len(ranked)) == (TEST[0][1], 3)

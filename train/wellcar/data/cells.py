@@ -38,6 +38,8 @@ MISSING = (
     ),
     *("#n/a", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
 )
+# A whole number as a float or a decimal spells it. Exactly three zeros could be a thousand.
+WHOLE = r"^(-?\d+)[.,](?:00?|0{4,})$"
 CURRENCIES = (*"$€£¥₹", "R$")
 _PADDING = " \t\r\n\0\u00a0\u3000\ufeff"
 _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"

@@ -23,6 +23,7 @@ _SAMPLE_CHARACTERS = 1 << 20
 # Where two fit equally, the earlier wins: commas also turn up in text and in numbers.
 _SEPARATORS = "\t;|\x01,"
 _QUOTE_ADVICE = 'Double each quote inside a field (""), or give --quoted false if quotes are plain text here.'
+_ESCAPE = re.compile(r'\\([\\"])')
 _FENCE = re.compile(r"```\w*")
 
 
@@ -32,12 +33,17 @@ class Dialect:
     quoted: bool = True
     padded: bool = False
     """Spaces follow closing quotes, which `csv` does not accept."""
+    escaped: bool = False
+    """A quote inside a field follows a backslash, as Spark writes it."""
 
     def split(self, lines: Iterable[str]) -> Iterator[list[str]]:
         if self.separator == " ":
             lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
         if not self.quoted:
             return csv.reader(lines, delimiter=self.separator, quoting=csv.QUOTE_NONE, skipinitialspace=True)
+        if self.escaped:
+            # `csv`'s own escape character would also eat the backslashes of paths and of \N.
+            lines = (_ESCAPE.sub(lambda match: '""' if match[1] == '"' else match[0], line) for line in lines)
         if self.padded:
             field = re.compile(r'("[^"]*(?:""[^"]*)*") *')
             lines = (field.sub(r"\1", line) for line in lines)
@@ -69,7 +75,7 @@ def read_delimited(lines: Lines, hints: Hints) -> Iterator[pa.Table]:
             yield stamp(table, source, np.arange(lines.taken - count, lines.taken) + 1)
         else:
             lines.unread(text)
-            yield from _parse_carefully(lines, lines.taken + count, dialect, layout, source)
+            yield from _parse_carefully(lines, lines.taken + count, dialect, layout, source, hints)
 
 
 def _find_dialect(sample: str, separator: str | None, hints: Hints, file: str) -> tuple[Dialect, list[Row]]:
@@ -105,7 +111,7 @@ def _with_quoting(sample: str, separator: str, quoted: bool | None) -> Dialect:
     # Two stray quotes can happen to pair up, and would swallow the rows between them.
     if needless and separator == "\t" and any(line.count('"') % 2 for line in lines):
         return plain
-    for dialect in (usual, replace(usual, padded=True)):
+    for dialect in (usual, replace(usual, padded=True), replace(usual, escaped=True)):
         if _quotes_pair_up(sample, dialect):
             return dialect
     # Where quotes do protect separators, one broken field is an error, and no reason to read them all as text.
@@ -156,7 +162,7 @@ def _is_gap(cells: list[str]) -> bool:
 def _parse_plain(text: str, count: int, dialect: Dialect, layout: Layout) -> pa.Table | None:
     """The table, if each of the `count` lines is one row of the usual width."""
     quotes = dialect.quoted and '"' in text
-    if dialect.separator == " " or layout.width < max(2, len(layout.names)):
+    if dialect.separator == " " or (dialect.escaped and '\\"' in text) or layout.width < max(2, len(layout.names)):
         return None
     last_line = text[text.rfind("\n", 0, -1) + 1 :]
     if quotes and (f'{dialect.separator} "' in text or not _quotes_pair_up(last_line, dialect)):
@@ -178,7 +184,9 @@ def _parse_plain(text: str, count: int, dialect: Dialect, layout: Layout) -> pa.
     return pa.table(columns[: len(layout.names)], names=layout.names)
 
 
-def _parse_carefully(lines: Lines, until: int, dialect: Dialect, layout: Layout, source: Origin) -> Iterator[pa.Table]:
+def _parse_carefully(
+    lines: Lines, until: int, dialect: Dialect, layout: Layout, source: Origin, hints: Hints
+) -> Iterator[pa.Table]:
     rows: list[Row] = []
     reader = dialect.split(lines)
     while (line := lines.taken + 1) <= until:
@@ -187,6 +195,11 @@ def _parse_carefully(lines: Lines, until: int, dialect: Dialect, layout: Layout,
         except csv.Error as error:
             cause = "is too long" if "limit" in str(error) else "does not end where its closing quote is"
             raise UserError(f"{source.file}, line {line}: a quoted field {cause}. {_QUOTE_ADVICE}") from None
+        if lines.taken > line and hints.settings.quoted is None and _swallows_rows(cells, dialect, layout):
+            raise UserError(
+                f"{source.file}, line {line}: a quote opens here and closes on line {lines.taken}, but each of these "
+                "lines looks like a row. Give --quoted false if quotes are plain text here, or else --quoted true."
+            )
         if not _is_gap(cells) and (len(cells) >= len(layout.names) or "".join(cells).strip()):
             rows.append(Row(line, cells))
         if len(rows) * layout.width >= 500_000:
@@ -194,3 +207,9 @@ def _parse_carefully(lines: Lines, until: int, dialect: Dialect, layout: Layout,
             rows = []
     if rows:
         yield to_table(rows, layout, source)
+
+
+def _swallows_rows(cells: list[str], dialect: Dialect, layout: Layout) -> bool:
+    """Only tabs tell: a field of several lines may well have a comma in each."""
+    counts = {line.count("\t") for line in "\t".join(cells).split("\n")}
+    return dialect.separator == "\t" and counts == {layout.width - 1}

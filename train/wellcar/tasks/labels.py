@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from wellcar.data.cells import MISSING, as_text
+from wellcar.data.cells import MISSING, WHOLE, as_text
 from wellcar.data.names import listing
 from wellcar.job.console import say, warn
 from wellcar.job.errors import UserError
@@ -21,7 +21,7 @@ MAX_CLASSES = 50_000
 
 # `none` and `-` are real classes too often to be taken for gaps.
 _NO_LABEL = frozenset(MISSING) - {"none", "-", "--", "."}
-_WHOLE = re.compile(r"(-?\d+)[.,]0")
+_WHOLE = re.compile(WHOLE)
 
 
 def label_key(label: str) -> str:

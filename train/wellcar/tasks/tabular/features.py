@@ -10,7 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wellcar.data.cells import Floats, as_numbers, as_text, floats, is_number_type, without_missing
+from wellcar.data.cells import WHOLE, Floats, as_numbers, as_text, floats, is_number_type, without_missing
 from wellcar.tasks.tabular.edges import find_edges, find_peaks
 
 MAX_CATEGORIES = 10_000
@@ -90,7 +90,7 @@ def category_text(column: pa.Array, missing: Sequence[str] | None) -> pa.Array:
     """One spelling for each value, whichever program wrote it."""
     coded = as_text(column).dictionary_encode()
     text = pc.utf8_normalize(without_missing(coded.dictionary, missing), "NFC")
-    text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0$", r"\1")
+    text = pc.replace_substring_regex(text, WHOLE, r"\1")
     text = pc.if_else(pc.match_substring_regex(text, "(?i)^(true|false)$"), pc.utf8_lower(text), text)
     return text.take(coded.indices).fill_null("")
 
