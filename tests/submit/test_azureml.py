@@ -121,6 +121,8 @@ class Service(requests.adapters.BaseAdapter):
 
     def __init__(self, status):
         self.status, self.held = status, {}
+        # The log ends before the job does.
+        self.before = iter(["Starting", "Running", "Finalizing", "Finalizing"])
 
     def send(self, request, **_):
         path = urlsplit(request.url).path
@@ -136,7 +138,7 @@ class Service(requests.adapters.BaseAdapter):
         known = path in self.held or name in fixed
         body = {"id": path, "name": name, **self.held.get(path, {}), **fixed.get(name, {})}
         if known and "/jobs/" in path:
-            body["properties"] |= {"status": self.status, "services": {}}
+            body["properties"] |= {"status": next(self.before, self.status), "services": {}}
         response = requests.Response()
         response.request, response.status_code = request, 200 if known else 404
         response.headers["Content-Type"] = "application/json"
@@ -156,6 +158,7 @@ def test_a_submission_through_the_real_client_gives_the_outcome(status, exit_cod
             return AccessToken("token", int(time.time()) + 3600)
 
     service = Service(status)
+    monkeypatch.setattr(azureml, "_POLL_SECONDS", 0)
     monkeypatch.setattr(requests.Session, "get_adapter", lambda session, url: service)
     monkeypatch.setattr("azure.identity.DefaultAzureCredential", Credential)
     workspace = {"subscription": "sub", "resource_group": "rg", "workspace": "ws", "compute": None}
@@ -166,3 +169,22 @@ def test_a_submission_through_the_real_client_gives_the_outcome(status, exit_cod
     (job,) = (body["properties"] for path, body in service.held.items() if path.endswith(f"/jobs/{outcome.name}"))
     assert job["command"].startswith("wellcar train ")
     assert job["inputs"]["train"]["uri"] == REMOTE["train"]
+
+
+def test_the_sdk_uploads_all_of_a_folders_data_whatever_git_ignores(job_file):
+    from azure.ai.ml._utils._asset_utils import get_ignore_file, get_upload_files_from_folder
+
+    data = job_file.parent / "data"
+    (data / ".gitignore").write_text("*.csv\n")
+    (data / ".env").write_text("x")
+    path = submit.command_job(job_file, channels={"train": data}).inputs["train"].path
+    uploads = get_upload_files_from_folder(path, ignore_file=get_ignore_file(path))
+    assert uploads == [(str(data / "train.csv"), "train.csv")]
+
+
+def test_an_earlier_jobs_output_is_mounted_for_a_warm_start(job_file):
+    earlier = "azureml://jobs/earlier/outputs/artifacts/paths/outputs/"
+    job = submit.request("azureml", job_file, settings={"init_from": earlier, "experiment": "[churn]"})
+    assert job["inputs"]["init_from"]["path"] == earlier
+    assert '--init_from="${{inputs.init_from}}"' in job["command"]
+    assert job["experiment_name"] == "churn"

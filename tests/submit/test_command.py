@@ -85,6 +85,15 @@ def test_docker_gets_all_gpus_and_room_for_batches(job_file, dry_run):
         ("docker", ["--train", "gone.csv"], "gone.csv does not exist"),
         ("docker", ["--init_from", "gone"], "gone does not exist"),
         ("docker", ["--train"], "needs a value"),
+        ("docker", ["--trackers", "mlfow"], "Did you mean 'mlflow'?"),
+        ("docker", ["--trackers", "gone.py:Mine"], "no file gone.py"),
+        ("docker", ["--task", "text", "--model", "./gone"], "gone does not exist"),
+        ("docker", ["--script", "/app/train.py", "--processes", "many"], "Setting processes cannot be"),
+        ("docker", ["--output_dir", "s3://bucket/out"], "must be a folder"),
+        ("docker", ["--", "-v"], "are for a script"),
+        ("docker", ["--train", "azureml:churn:1"], "cannot read"),
+        ("azureml", ["--checkpoint_dir", "azureml://datastores/a/paths/b"], "--set checkpoints="),
+        ("sagemaker", ["--instance-type", "ml.m5.large"], "--set instance_type="),
         ("docker", ["--channel", "code=."], "Rename the channel"),
         ("docker", ["--set", "gpus"], "KEY=VALUE"),
         ("docker", ["--set", "time_limit=soon"], "such as 90m"),
@@ -114,3 +123,58 @@ def test_a_missing_engine_is_named(job_file, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
     assert cli.main(["submit", "docker", str(job_file)]) == 2
     assert "No Docker engine answers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--dry_run", "--dryrun"])
+def test_a_dry_run_spelled_otherwise_is_not_taken_for_a_scripts_flag(flag, write_job, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    assert cli.main(["submit", "docker", str(write_job(settings={"script": "/app/train.py"})), flag]) == 0
+    assert flag not in json.loads(capsys.readouterr().out)["command"]
+
+
+def test_what_will_not_do_what_it_seems_to_is_told(write_job, capsys):
+    job_file = write_job(settings={"script": "/app/train.py", "output_dir": "out"}, sweep={"space": {"lr": [1, 2]}})
+    submit.request("sagemaker", job_file, settings={"instance_type": "ml.m5.large"})
+    told = capsys.readouterr().err
+    assert "--set instance_type=" in told
+    assert "wellcar tune" in told
+    assert "output_dir" in told
+
+
+@pytest.mark.parametrize("platform", submit.PLATFORMS)
+def test_a_dry_run_hides_secrets_among_a_scripts_words_and_raw_fields(platform, write_job, dry_run):
+    field = {"docker": "environment", "sagemaker": "Environment", "azureml": "environment_variables"}[platform]
+    words = ["--set", f"request.{field}.API_KEY=in-the-request", "--", "--hub_token", "among 'the\" words"]
+    shown = json.dumps(dry_run(platform, write_job(settings={"script": "/app/train.py"}), *words))
+    assert "API_KEY" in shown
+    assert "in-the-request" not in shown
+    assert "among" not in shown
+
+
+@pytest.mark.parametrize("platform", ["sagemaker", "azureml"])
+def test_fresh_does_not_empty_a_cloud_jobs_own_checkpoints_at_each_restart(platform, job_file, dry_run):
+    assert "fresh" not in json.dumps(dry_run(platform, job_file, "--fresh")).replace(str(job_file.parent), "")
+    earlier = {"sagemaker": "s3://bucket/old", "azureml": "azureml://datastores/a/paths/old"}[platform]
+    kept = dry_run(platform, job_file, "--fresh", "--set", f"checkpoints={earlier}")
+    assert "--fresh" in kept.get("command", "") or kept["HyperParameters"]["fresh"] == "true"
+
+
+def test_docker_mounts_where_trackers_write(job_file, dry_run, tmp_path):
+    request = dry_run("docker", job_file, "--tensorboard-dir", "boards", "--mlflow_uri", "sqlite:///store/runs.db")
+    assert {mounts(request)[str(tmp_path / "elsewhere" / name)] for name in ("boards", "store")} == {"rw"}
+
+
+def test_docker_mounts_what_links_lead_to_and_a_linked_file_keeps_its_name(job_file, dry_run, tmp_path):
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "blobs" / "0a1b").write_text("age,churned\n1,no\n")
+    (tmp_path / "snapshot" / "test.csv").symlink_to("../blobs/0a1b")
+    request = dry_run("docker", job_file, "--test", f"file://{tmp_path}/snapshot")
+    assert mounts(request)[str(tmp_path / "blobs" / "0a1b")] == "ro"
+    request = dry_run("docker", job_file, "--test", f"{tmp_path}/snapshot/test.csv")
+    assert f"--test={tmp_path}/snapshot/test.csv" in request["command"]
+
+
+def test_a_saved_models_own_task_may_take_settings_that_no_built_in_one_does(job_file, capsys):
+    submit.request("sagemaker", job_file, settings={"init_from": "s3://bucket/model.tar.gz", "unit": "km"})
+    assert "Unknown setting 'unit'" in capsys.readouterr().err

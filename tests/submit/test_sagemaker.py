@@ -182,3 +182,42 @@ def test_a_local_estimator_mounts_folders_and_uploads_nothing(job_file, bucket):
     assert estimator.image_uri == "wellcar:latest"
     assert [path.name for path in Path(inputs["train"].removeprefix("file://")).iterdir()] == ["train.csv"]
     assert not list(bucket.objects.all())
+
+
+def test_bare_flags_keep_their_meaning_as_hyperparameters(write_job):
+    job_file = write_job(settings={"compile": True})
+    assert submit.request("sagemaker", job_file, settings={"no-compile": True})["HyperParameters"] == {
+        "compile": "false"
+    }
+    job_file = write_job(settings={"script": "/app/train.py", "script_args": "fit -v"})
+    values = submit.request("sagemaker", job_file, settings={"fp16": True})["HyperParameters"]
+    assert json.loads(values.pop("script_args")) == ["--fp16", "fit", "-v"]
+    assert values == {"script": "/app/train.py"}
+
+
+def test_a_prefix_that_would_bring_its_neighbour_too_is_refused(job_file, bucket):
+    bucket.put_object(Key="churn/train/a.csv", Body=b"x")
+    submit.run("sagemaker", job_file, channels={"train": "s3://bucket/churn/train"}, wait=False)
+    bucket.put_object(Key="churn/train_old/a.csv", Body=b"x")
+    with pytest.raises(wellcar.UserError, match=r"train_old/.*End the URI with a slash"):
+        submit.run("sagemaker", job_file, channels={"train": "s3://bucket/churn/train"}, wait=False)
+    submit.run("sagemaker", job_file, channels={"train": "s3://bucket/churn/train/"}, wait=False)
+
+
+def test_a_project_travels_without_its_data_and_runs_but_with_all_its_packages(write_job, bucket):
+    job_file = write_job(settings={"script": "train.py", "source_dir": ".", "output_dir": "runs"})
+    for name in ("train.py", "data/load.py", "lib/outputs/heads.py", "runs/1/model.pth", "env/conda-meta/history"):
+        (job_file.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        (job_file.parent / name).write_text("x")
+    job = describe(submit.run("sagemaker", job_file, channels={"train": job_file.parent / "data"}).name)
+    assert set(channel_files(bucket, job)["code"]) == {"churn.yaml", "train.py", "data/load.py", "lib/outputs/heads.py"}
+
+
+def test_a_tracker_file_and_a_model_archive_travel(write_job, bucket):
+    job_file = write_job(settings={"task": "text", "trackers": "mlflow,mine.py:Mine", "model": "bert.tar.gz"})
+    for name in ("mine.py", "bert.tar.gz"):
+        (job_file.parent / name).write_text("x")
+    job = describe(submit.run("sagemaker", job_file).name)
+    assert set(channel_files(bucket, job)["code"]) == {"mine.py"}
+    assert json.loads(job["HyperParameters"]["trackers"]) == ["mlflow", "/opt/ml/input/data/code/mine.py:Mine"]
+    assert job["HyperParameters"]["model"] == "/opt/ml/input/data/pretrained/bert.tar.gz"

@@ -12,7 +12,9 @@ from typing import Any, TypedDict, Unpack
 
 from wellcar.job.arguments import Arguments
 from wellcar.job.errors import UserError, require
-from wellcar.job.secrets import redact
+from wellcar.job.script_settings import read_words
+from wellcar.job.secrets import redact, scrub
+from wellcar.job.values import canonical
 from wellcar.submit.plan import Outcome, Plan, as_text, make_plan
 from wellcar.submit.sections import AzureMLSection, DockerSection, SageMakerSection, Section
 
@@ -44,10 +46,14 @@ def request(
 ) -> dict[str, Any]:
     """The checked request that `run` would send. This calls nothing and uploads nothing."""
     plan = _plan(platform, job_file, **overrides)
-    if hide_secrets:
-        section = plan.section.model_copy(update={"env": redact(plan.section.env)})
-        plan = replace(plan, settings=redact(plan.settings), section=section)
-    return dict(_module(platform).request(plan))
+    if not hide_secrets:
+        return dict(_module(platform).request(plan))
+    # Once they have been quoted for a shell or as JSON, secrets can no longer be found by their text.
+    settings = redact(plan.settings)
+    for name in [name for name in settings if canonical(name) == "script_args"]:
+        settings[name] = as_text(redact(read_words(plan.settings[name])))
+    section = plan.section.model_copy(update={"env": redact(plan.section.env)})
+    return dict(_scrubbed(_module(platform).request(replace(plan, settings=settings, section=section))))
 
 
 def estimator(
@@ -69,6 +75,15 @@ def command_job(job_file: str | Path, **overrides: Unpack[_Overrides]) -> Any:
 def script_run_config(job_file: str | Path, **overrides: Unpack[_Overrides]) -> Any:
     """AzureML SDK v1's `ScriptRunConfig`, for `Experiment.submit`."""
     return _module("script_run").build(_plan("azureml", job_file, **overrides))
+
+
+def _scrubbed(value: Any) -> Any:
+    """Not `redact`, which would take the `Key` of a tag for a secret's name."""
+    if isinstance(value, dict):
+        return {name: _scrubbed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed(item) for item in value]
+    return scrub(value) if isinstance(value, str) else value
 
 
 def _module(name: str) -> ModuleType:

@@ -1,11 +1,11 @@
 """Start an AzureML command job, through SDK v2."""
 
-import contextlib
 import io
 import json
 import logging
 import re
 import shlex
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,24 +13,31 @@ from typing import Any
 
 from wellcar.job.console import say
 from wellcar.job.errors import JobError, UserError, require
-from wellcar.submit.files import snapshot
-from wellcar.submit.plan import Outcome, Plan
+from wellcar.job.settings import Settings
+from wellcar.job.values import canonical, validate
+from wellcar.submit.files import data_files, snapshot
+from wellcar.submit.plan import Outcome, Plan, for_a_cloud
 from wellcar.submit.sections import AzureMLSection, merged
 
 # AzureML's default of 2 GB is too little for data loader workers with large batches.
 SHARED_MEMORY = "16g"
+_EXIT_CODES = {"Completed": 0, "Failed": 1, "Canceled": 143}
+_POLL_SECONDS = 5
 
 
 def request(plan: Plan[AzureMLSection]) -> dict[str, Any]:
     """The job as `az ml job create --file` reads it."""
     section = plan.section
+    plan = for_a_cloud(plan, section.checkpoints)
+    wanted = {name: value for name, value in plan.settings.items() if canonical(name) in ("run_name", "experiment")}
+    names = validate(Settings, wanted)
     places = {name: f"${{{{inputs.{name}}}}}" for name in mounted(plan)}
     checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": checkpoint_uri(plan)}
     job: dict[str, Any] = {
         "type": "command",
         "name": plan.name,
-        "display_name": plan.settings.get("run_name") or plan.name,
-        "experiment_name": re.sub(r"[^\w-]+", "-", plan.settings.get("experiment") or "wellcar", flags=re.ASCII),
+        "display_name": names.run_name or plan.name,
+        "experiment_name": re.sub(r"[^\w-]+", "-", names.experiment or "", flags=re.ASCII).strip("-_") or "wellcar",
         "command": command(plan, places, checkpoints="${{outputs.checkpoints}}"),
         "environment": {"image": plan.image},
         "environment_variables": section.env,
@@ -60,13 +67,15 @@ def command_job(plan: Plan[AzureMLSection]) -> Any:
     job = request(plan)
     if plan.code and plan.code.root:
         job["code"] = str(snapshot(plan.code.files))
+    for name, source in plan.inputs.items():
+        # Given the folder itself, the SDK would upload hidden files, and skip the data that a .gitignore lists.
+        if isinstance(source, Path) and source.is_dir() and job["inputs"][name]["path"] == str(source):
+            job["inputs"][name]["path"] = str(snapshot(data_files(source), links=True))
     return _load(job)
 
 
 def run(plan: Plan[AzureMLSection]) -> Outcome:
     job = command_job(plan)
-    if plan.folders:
-        say(f"Left out, since AzureML has folders of its own: {', '.join(plan.folders)}.")
     azure_error = require("azure.core.exceptions", "submit").AzureError
     try:
         client = _connect(plan.section)
@@ -79,19 +88,31 @@ def run(plan: Plan[AzureMLSection]) -> Outcome:
     say(f"Started {job.name}: {job.studio_url or 'see AzureML studio'}. To stop it: {stop}")
     if not plan.follow:
         return Outcome(job.name, None, output)
+    lost = f"No longer following {job.name}, which may still be running and billed. To stop it: {stop}"
     try:
-        client.jobs.stream(job.name)
-    except (azure_error, KeyboardInterrupt) as error:
-        # The SDK tells of a failed job, a lost connection and Ctrl-C in the same way, so the status decides.
-        say(str(error))
-    exit_code = None
-    with contextlib.suppress(azure_error):
-        exit_code = {"Completed": 0, "Failed": 1, "Canceled": 143}.get(client.jobs.get(job.name).status)
-    if exit_code is None:
-        raise JobError(f"No longer following {job.name}, which may still be running and billed. To stop it: {stop}")
+        exit_code = _follow(client, job.name, azure_error)
+    except KeyboardInterrupt:
+        say(lost)
+        raise
+    except azure_error as error:
+        raise JobError(f"{lost}\n{error}") from error
     if exit_code == 143:
         say(f"To go on from here, submit again with --set checkpoints={checkpoint_uri(plan)}")
     return Outcome(job.name, exit_code, output)
+
+
+def _follow(client: Any, name: str, azure_error: type[Exception]) -> int:
+    try:
+        client.jobs.stream(name)
+    except azure_error as error:
+        # The SDK tells of a failed job, a log that it may not read and Ctrl-C in the same way.
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        say(str(error))
+    # The stream also ends while a job that went well is still "Finalizing".
+    while (status := client.jobs.get(name).status) not in _EXIT_CODES:
+        time.sleep(_POLL_SECONDS)
+    return _EXIT_CODES[status]
 
 
 def command(plan: Plan[AzureMLSection], places: Mapping[str, str], checkpoints: str) -> str:
@@ -120,13 +141,14 @@ def checkpoint_uri(plan: Plan[AzureMLSection]) -> str:
 
 
 def _quote(word: str) -> str:
-    # The service fills in ${{...}} before any shell reads the command, so quotes alone do not protect it.
-    return shlex.quote(word).replace("${{", "$''{{")
+    # The service fills in ${{...}} and $[[...]] before any shell reads the command, so quotes alone do not protect it.
+    return shlex.quote(word).replace("${{", "$''{{").replace("$[[", "$''[[")
 
 
 def _input(source: str | Path) -> dict[str, str]:
     # Only the service knows what a URI names. A file's last part has an extension, and a data asset's a version.
-    is_file = source.is_file() if isinstance(source, Path) else re.search(r"://.*/[^/]*\.[a-zA-Z]\w*$", source)
+    named_like_a_file = re.search(r"://.*/[^/]*\.[a-zA-Z]\w*$", str(source).partition("?")[0])
+    is_file = source.is_file() if isinstance(source, Path) else named_like_a_file
     return {"type": "uri_file" if is_file else "uri_folder", "path": str(source), "mode": "ro_mount"}
 
 

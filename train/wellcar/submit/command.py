@@ -10,7 +10,6 @@ from wellcar import submit
 from wellcar.job import console
 from wellcar.job.arguments import parse_arguments
 from wellcar.job.errors import UserError
-from wellcar.job.secrets import scrub
 from wellcar.submit.sections import merged
 
 _ENDINGS = {0: "finished", 130: "was stopped", 143: "was stopped"}
@@ -23,7 +22,7 @@ def main(argv: list[str]) -> int:
     overrides: Any = {"settings": given.values, "channels": given.channels, "section": _section(options.set)}
     if options.dry_run:
         request = submit.request(options.platform, options.job_file, hide_secrets=True, **overrides)
-        print(scrub(json.dumps(request, indent=2, ensure_ascii=False)))
+        print(json.dumps(request, indent=2, ensure_ascii=False))
         return 0
     outcome = submit.run(options.platform, options.job_file, wait=not options.no_wait, **overrides)
     if outcome.exit_code is None:
@@ -44,8 +43,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("platform", choices=submit.PLATFORMS)
     parser.add_argument("job_file", help="YAML or JSON, with settings, channels and a section for the platform")
-    parser.add_argument("--dry-run", action="store_true", help="print the request, and call nothing")
-    parser.add_argument("--no-wait", action="store_true", help="print the job's name as soon as it has started")
+    # Settings take either spelling, and a --dry_run that passed for a script's own flag would start a paid job.
+    parser.add_argument("--dry-run", "--dry_run", "--dryrun", action="store_true", help="print the request only")
+    parser.add_argument("--no-wait", "--no_wait", action="store_true", help="print the job's name once it has started")
     parser.add_argument(
         "--set",
         action="append",

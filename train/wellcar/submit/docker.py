@@ -15,8 +15,13 @@ import psutil
 
 from wellcar.job.console import say
 from wellcar.job.errors import UserError, require
+from wellcar.job.settings import Settings
+from wellcar.job.values import canonical, validate
+from wellcar.submit.files import link_targets
 from wellcar.submit.plan import Outcome, Plan
 from wellcar.submit.sections import DockerSection, merged
+
+_MOST_LINKS = 100
 
 
 def request(plan: Plan[DockerSection]) -> dict[str, Any]:
@@ -24,6 +29,11 @@ def request(plan: Plan[DockerSection]) -> dict[str, Any]:
     section = plan.section
     # Everything is mounted at its own path, so the paths that the job prints and records hold outside it too.
     read_only = {source: True for source in plan.inputs.values() if isinstance(source, Path)}
+    for folder in [path for path in read_only if path.is_dir()]:
+        targets = link_targets(folder)
+        # A mount for each of very many files would be more than Docker takes.
+        few = len(targets) <= _MOST_LINKS
+        read_only |= {target if few or target.is_dir() else target.parent: True for target in targets}
     code_root = plan.code.root if plan.code else None
     if code_root:
         read_only[code_root] = False
@@ -67,7 +77,8 @@ def run(plan: Plan[DockerSection]) -> Outcome:
         printer.start()
         exit_code = int(container.wait()["StatusCode"])
     printer.join()
-    container.remove()
+    with suppress(require("docker", "submit").errors.APIError):  # The request may have set auto_remove.
+        container.remove()
     return Outcome(container.name, exit_code, output)
 
 
@@ -77,7 +88,15 @@ def _has_gpu() -> bool:
 
 
 def _output_folders(plan: Plan[DockerSection]) -> list[Path]:
-    return list({"output_dir": Path.cwd() / "outputs", **plan.folders}.values())
+    """`output_dir` first. What a job writes anywhere else goes when its container does."""
+    names = ("tensorboard_dir", "wandb_dir", "mlflow_uri")
+    tracking = validate(Settings, {name: value for name, value in plan.settings.items() if canonical(name) in names})
+    places = [tracking.tensorboard_dir, tracking.wandb_dir]
+    uri = tracking.mlflow_uri or plan.section.env.get("MLFLOW_TRACKING_URI", "")
+    if uri.startswith("sqlite:///"):
+        places.append(os.path.dirname(uri.removeprefix("sqlite:///")) or ".")
+    local = [Path(os.path.abspath(place)) for place in places if place and "://" not in place]
+    return [*{"output_dir": Path.cwd() / "outputs", **plan.folders}.values(), *local]
 
 
 def _create(plan: Plan[DockerSection]) -> Any:
@@ -88,7 +107,9 @@ def _create(plan: Plan[DockerSection]) -> Any:
         raise UserError(f"No Docker engine answers. Start it, or set DOCKER_HOST. ({error})") from error
     arguments = request(plan)
     try:
-        if not client.images.list(arguments["image"]):
+        try:
+            client.images.get(arguments["image"])
+        except docker.errors.ImageNotFound:
             _pull(client, arguments["image"])
         for folder in _output_folders(plan):
             folder.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import re
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic
 
@@ -13,13 +13,14 @@ from wellcar.job import secrets
 from wellcar.job.arguments import Arguments
 from wellcar.job.channel import Channel
 from wellcar.job.config import read_job_file
+from wellcar.job.console import say, warn
 from wellcar.job.errors import UserError
 from wellcar.job.settings import Settings
 from wellcar.job.values import canonical, merge, validate
-from wellcar.submit.files import Code, find_code
-from wellcar.submit.sections import S, merged, read_section
-from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_file
-from wellcar.tasks.detect import detect_task
+from wellcar.storage.archive import is_archive
+from wellcar.submit.files import Code, find_code, with_trackers
+from wellcar.submit.sections import S, Section, merged, read_section
+from wellcar.submit.settings_check import check_for_section_keys, check_settings
 
 _MAIN_CHANNELS = ("train", "validation", "test")
 _FOLDERS = ("output_dir", "model_dir", "checkpoint_dir")
@@ -48,8 +49,8 @@ class Plan(Generic[S]):
     """Raw values, under the user's own spelling. None of them is a path on this machine."""
     channels: dict[str, Path | str]
     """Local paths and URIs."""
-    carried: dict[str, Path]
-    """Settings that name a local file or folder."""
+    carried: dict[str, Path | str]
+    """Settings that name a local file or folder, or a URI that the platform must mount."""
     code: Code | None
     folders: dict[str, Path]
     """Local output folders, which mean nothing in a cloud."""
@@ -97,17 +98,31 @@ def make_plan(
         beneath = read_job_file(as_text(config))
         layers.insert(0, Arguments(beneath.values, beneath.channels))
     values = merge(*(layer.values for layer in layers))
-    secrets.remember({**values, **section.env})
+    for given_values in (values, section.env, section.request):
+        secrets.remember(given_values)
     named = _by_name(values)
-    channels = _channels(layers)
-    _check_settings(named, channels)
+    channels = _channels(layers, section)
+    check_for_section_keys(given, section, named)
+    settings = check_settings(named, channels)
+    if "sweep" in file.sections:
+        say("This starts one job, and leaves out the sweep section. `wellcar tune` runs that.")
 
     texts = {name: value for name, value in named.items() if isinstance(value, str) and value not in channels}
-    local = {name: Path(text).expanduser().absolute() for name, text in texts.items() if _could_be_path(name, text)}
-    code = find_code(named, local.get("source_dir"), bases=(file.path.parent, Path.cwd()))
-    folders = {name: local[name] for name in _FOLDERS if name in local}
-    carried = _carried(local, code, model=file.path.parent / texts["model"] if "model" in local else None)
-    taken = {"config", *_MAIN_CHANNELS, *folders, *carried, *(code.settings if code else ())}
+    folders = {
+        name: Path(texts[name]).expanduser().absolute()
+        for name in _FOLDERS
+        if texts.get(name) and not _is_uri(texts[name])
+    }
+    carried = _carried(texts, section, beside=file.path.parent)
+    project, bases = carried.get("source_dir"), (file.path.parent, Path.cwd())
+    others = [path for path in (*channels.values(), *carried.values(), *folders.values()) if isinstance(path, Path)]
+    code = find_code(
+        named, Path(texts["source_dir"]).expanduser() if isinstance(project, Path) else None, bases, others
+    )
+    code = with_trackers(code, settings.trackers or (), bases)
+    if code and "source_dir" in code.settings:
+        del carried["source_dir"]
+    taken = {"config", *_MAIN_CHANNELS, *folders, *carried, *(code.placed_settings("") if code else ())}
     stem = re.sub(r"[^a-zA-Z0-9]+", "-", as_text(named.get("run_name") or file.path.stem))[:40].strip("-") or "wellcar"
     return Plan(
         name=f"{stem}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}",
@@ -130,11 +145,7 @@ def _is_uri(location: str) -> bool:
     return bool(re.match(r"[a-z][a-z0-9]+:", location))
 
 
-def _could_be_path(name: str, text: str) -> bool:
-    return name in (*_FOLDERS, *_CARRIED) and bool(text) and not _is_uri(text)
-
-
-def _channels(layers: list[Arguments]) -> dict[str, Path | str]:
+def _channels(layers: list[Arguments], section: Section) -> dict[str, Path | str]:
     locations: dict[str, Any] = {}
     for layer in layers:
         locations |= layer.channels
@@ -147,51 +158,56 @@ def _channels(layers: list[Arguments]) -> dict[str, Path | str]:
             raise UserError(
                 f"Rename the channel {name!r}. Use letters, digits and _, and not code, settings or checkpoints."
             )
-        if location and _is_uri(location):
-            channels[name] = location
-        elif location:
-            channels[name] = path = Path(location).expanduser().resolve()
-            Channel(name, path).check()
+        if location:
+            channels[name] = source = _source(f"Channel {name}", location, section)
+            if isinstance(source, Path):
+                Channel(name, source).check()
     return channels
 
 
-def _carried(local: Mapping[str, Path], code: Code | None, model: Path | None) -> dict[str, Path]:
-    carried = {name: local[name] for name in _CARRIED if name in local and name != "model"}
-    if code and "source_dir" in code.settings:
-        del carried["source_dir"]
-    for name, path in carried.items():
-        if not path.exists():
-            raise UserError(f"Setting {name}: {path} does not exist. Check the path.")
-    # A model is a name on a hub, unless there is such a folder.
-    if model and (folder := next((path for path in (model, local["model"]) if path.is_dir()), None)):
-        carried["model"] = folder
-    return {name: path.resolve() for name, path in carried.items()}
-
-
-def _check_settings(values: Mapping[str, Any], channels: Mapping[str, Path | str]) -> None:
-    """Find here, for free, what the job would refuse once its machine is running."""
-    if values.get("script"):
-        return
-    task, train = values.get("task"), channels.get("train", channels.get("training"))
-    if isinstance(task, str) and task not in BUILT_IN:
-        if ".py:" not in task:
-            task_file(task)
-        # Only the task itself knows its further settings, and reading it would load torch.
-        validate(Settings, values, ignore_unknown=True)
-        return
-    if train is None:
+def _source(what: str, location: str, section: Section) -> Path | str:
+    location = location.removeprefix("file://")
+    if not _is_uri(location):
+        path = Path(location).expanduser()
+        # A link to a file keeps its own name, whose ending tells the format: caches name files by their hash.
+        return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+    if not location.startswith(section.schemes):
         raise UserError(
-            "The job has no training data. Add `channels: {train: PATH}` to the file, or pass --train PATH."
+            f"{what} is {location}, which a job on this platform cannot read. "
+            f"Give a local path, or a URI that starts with {' or '.join(section.schemes)}"
         )
-    if isinstance(task, str):
-        tasks = [task]
-    else:
-        tasks = [detect_task(Channel("train", train), values)] if isinstance(train, Path) else list(BUILT_IN)
-    refusals = []
-    for name in tasks:
-        try:
-            validate(settings_class(name), values)
-            return
-        except UserError as error:
-            refusals.append(error)
-    raise refusals[0]
+    return location
+
+
+def _carried(texts: Mapping[str, str], section: Section, beside: Path) -> dict[str, Path | str]:
+    carried: dict[str, Path | str] = {}
+    for name in _CARRIED:
+        text = _model_location(texts.get(name, ""), beside) if name == "model" else texts.get(name)
+        # The job reads S3 by itself.
+        if text and not text.startswith("s3://"):
+            carried[name] = source = _source(f"Setting {name}", text, section)
+            if isinstance(source, Path) and not source.exists():
+                raise UserError(f"Setting {name}: {source} does not exist. Check the path.")
+    return carried
+
+
+def _model_location(model: str, beside: Path) -> str | None:
+    """A model is a name on a hub, or a path in the image, unless it is plainly something else."""
+    for path in (beside / Path(model).expanduser(), Path(model)) if model else ():
+        if path.is_dir() or (path.is_file() and is_archive(path)):
+            return str(path)
+    return model if model.startswith(("./", "../", "azureml:")) else None
+
+
+def for_a_cloud(plan: Plan[S], checkpoints: str | None) -> Plan[S]:
+    """Drop, and tell of, what means something else on a machine that may be taken away and given back."""
+    if plan.folders:
+        say(f"Left out, since the platform has folders of its own: {', '.join(plan.folders)}.")
+    named = _by_name(plan.settings)
+    if not validate(Settings, {"fresh": named.get("fresh")}).fresh:
+        return plan
+    if checkpoints or named.get("checkpoint_dir"):
+        warn("With fresh, a job that is pre-empted deletes its checkpoints again. Name an unused place instead.")
+        return plan
+    # The job's own checkpoint folder starts empty, and `fresh` would empty it again at each restart.
+    return replace(plan, settings={name: value for name, value in plan.settings.items() if canonical(name) != "fresh"})

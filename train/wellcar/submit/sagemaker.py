@@ -13,14 +13,17 @@ from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError
 
 import wellcar
-from wellcar.job.console import say
+from wellcar.job.channel import is_marker
+from wellcar.job.console import say, warn
 from wellcar.job.errors import JobError, UserError
+from wellcar.job.script_settings import is_reserved, read_words
 from wellcar.job.settings import affects_result
-from wellcar.job.values import canonical
+from wellcar.job.values import canonical, merge
 from wellcar.submit import cloudwatch, limits
 from wellcar.submit.files import data_files
-from wellcar.submit.plan import Outcome, Plan, as_text
+from wellcar.submit.plan import Outcome, Plan, as_text, for_a_cloud
 from wellcar.submit.sections import SageMakerSection, merged
+from wellcar.submit.settings_check import built_in_names
 
 _CHANNELS = "/opt/ml/input/data"
 _DEFAULT_TIME_LIMIT = 86400
@@ -41,12 +44,11 @@ def request(plan: Plan[SageMakerSection]) -> dict[str, Any]:
 
 def run(plan: Plan[SageMakerSection]) -> Outcome:
     job, uploads = prepare(plan)
-    if plan.folders:
-        say(f"Left out, since SageMaker has folders of its own: {', '.join(plan.folders)}.")
     session = open_session(plan.section)
     name = job["TrainingJobName"]
     output = f"{job['OutputDataConfig']['S3OutputPath']}/{name}/output/"
     stop = f"aws sagemaker stop-training-job --region {session.region_name} --training-job-name {name}"
+    check_prefixes(session, plan)
     upload(session, uploads)
     try:
         session.client("sagemaker").create_training_job(**job)
@@ -83,6 +85,7 @@ def open_session(section: SageMakerSection) -> Any:
 def prepare(plan: Plan[SageMakerSection]) -> tuple[dict[str, Any], list[Upload]]:
     """The checked request, and what must be uploaded before it is sent."""
     section = plan.section
+    plan = for_a_cloud(plan, section.checkpoints)
     output = section.output.rstrip("/")
     sources: dict[str, str | Upload] = {
         name: source if isinstance(source, str) else _upload_of(output, name, data_files(source))
@@ -134,7 +137,42 @@ def prepare(plan: Plan[SageMakerSection]) -> tuple[dict[str, Any], list[Upload]]
 
 def hyperparameters(plan: Plan[SageMakerSection]) -> dict[str, str]:
     places = {name: _place(name, source) for name, source in plan.inputs.items()}
-    return {name: as_text(value) for name, value in plan.placed_settings(places, f"{_CHANNELS}/code").items()}
+    values = plan.placed_settings(places, f"{_CHANNELS}/code")
+    script, bare = "script" in map(canonical, values), []
+    # A hyperparameter always has a value, which changes what some bare flags mean.
+    for name in [name for name, value in values.items() if value is True]:
+        negated = canonical(name).removeprefix("no_")
+        if script and not is_reserved(name):
+            bare.append(f"--{name}")
+            del values[name]
+        elif negated != canonical(name) and negated in built_in_names():
+            del values[name]
+            values = merge(values, {negated: False})
+    if bare:
+        words = next((value for name, value in values.items() if canonical(name) == "script_args"), None)
+        values = merge(values, {"script_args": [*bare, *read_words(words)]})
+    return {name: as_text(value) for name, value in values.items()}
+
+
+def check_prefixes(session: Any, plan: Plan[SageMakerSection]) -> None:
+    """SageMaker takes every key that starts with a channel's URI, so `train` would bring `train_old/` too."""
+    s3 = session.client("s3")
+    for name, uri in plan.channels.items():
+        bucket, _, key = str(uri).removeprefix("s3://").partition("/")
+        if isinstance(uri, Path) or not key or key.endswith("/"):
+            continue
+        try:
+            listing = s3.list_objects_v2(Bucket=bucket, Prefix=key, Delimiter="/")
+        except (BotoCoreError, ClientError):
+            continue  # The job's role may read what its submitter may not.
+        found = [item["Prefix"] for item in listing.get("CommonPrefixes", [])]
+        found += [item["Key"] for item in listing.get("Contents", [])]
+        if others := [item for item in found if item not in (key, f"{key}/") and not is_marker(item)]:
+            problem = f"Channel {name}: SageMaker would add s3://{bucket}/{others[0]}, which starts like {uri}."
+            if f"{key}/" in found:
+                raise UserError(f"{problem} End the URI with a slash.")
+            if key in found:
+                warn(f"{problem} To keep it out, give the file a folder of its own.")
 
 
 def upload(session: Any, uploads: list[Upload]) -> None:
@@ -177,7 +215,7 @@ def _place(channel: str, source: str | Path) -> str:
 
 
 def _channel(plan: Plan[SageMakerSection], name: str, source: str | Upload) -> dict[str, Any]:
-    sharded = plan.section.sharded and name == "train"
+    sharded = plan.section.sharded and name in ("train", "training")
     return {
         "ChannelName": name,
         "InputMode": plan.section.input_mode if name in plan.channels else "File",

@@ -62,6 +62,7 @@ def _for_the_service(plan: Plan[SageMakerSection]) -> tuple[dict[str, Any], dict
     }
     keywords = _as_keywords(job)
     session = sagemaker.open_session(plan.section)
+    sagemaker.check_prefixes(session, plan)
     sagemaker.upload(session, uploads)
     # The SDK's debugger and profiler would otherwise add jobs and files that nobody asked for.
     quiet = {"debugger_hook_config": False, "disable_profiler": True}

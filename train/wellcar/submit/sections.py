@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -15,6 +15,9 @@ class Section(BaseModel):
     """The keys that every platform's section takes."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    schemes: ClassVar[tuple[str, ...]] = ("s3://",)
+    """How the URIs start that a job on this platform can read."""
 
     image: str | None = None
     env: dict[str, str] = {}
@@ -62,6 +65,8 @@ class SageMakerSection(Section):
 
 
 class AzureMLSection(Section):
+    schemes = ("azureml:", "https://", "wasbs://", "abfss://", "adl://", "s3://")
+
     compute: str | None = None
     instance_type: str | None = None
     instance_count: int = Field(1, ge=1)
