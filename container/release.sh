@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 
 : "${REPOSITORY_URI:?Set it to the repository to publish to, such as 123456789012.dkr.ecr.us-east-1.amazonaws.com/wellcar}"
 registry=${REPOSITORY_URI%%/*}
-commit=${CODEBUILD_RESOLVED_SOURCE_VERSION:-$(git rev-parse HEAD)}
+commit=${CODEBUILD_RESOLVED_SOURCE_VERSION:-$(git rev-parse HEAD 2>/dev/null || true)}
+: "${commit:?The source is no git checkout. Set CODEBUILD_RESOLVED_SOURCE_VERSION to its commit}"
 by_commit=$REPOSITORY_URI:$(echo "$commit" | cut -c 1-12)
 by_version=$REPOSITORY_URI:$(sed -n 's/^version = "\(.*\)"$/\1/p' pyproject.toml)
 
