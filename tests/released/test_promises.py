@@ -1,0 +1,72 @@
+"""What a release made public keeps working, and what it stored keeps opening.
+
+Add to `public.json` and add stored runs as the product grows. Never remove from them or make them again.
+"""
+
+import csv
+import inspect
+import shutil
+from pathlib import Path
+
+import pytest
+
+import wellcar as package
+from support.jobs import metric_lines, read_json, wellcar
+from support.toy import points, statuses
+from wellcar import submit
+from wellcar.cli import COMMANDS
+from wellcar.tasks.catalogue import BUILT_IN, settings_class
+
+HERE = Path(__file__).parent
+
+
+def public_names():
+    """Commands, settings, metric lines, and each public function's and method's parameters."""
+    names = {f"command {name}" for name in COMMANDS}
+    names |= {f"metric {item['Name']}" for item in package.metric_definitions()}
+    shared = package.Settings.model_fields.keys()
+    names |= {f"setting {name}" for name in shared}
+    names |= {
+        f"setting {task} {name}" for task in BUILT_IN for name in settings_class(task).model_fields.keys() - shared
+    }
+    for module in (package, submit):
+        for name in module.__all__:
+            item, path = getattr(module, name), f"{module.__name__}.{name}"
+            members = {
+                f"{path}.{key}": value for key, value in vars(item).items() if key == "__init__" or key[0] != "_"
+            }
+            for label, member in {path: item, **members}.items():
+                if inspect.isfunction(member):
+                    names |= {f"{label}({parameter})" for parameter in inspect.signature(member).parameters}
+            names.add(path)
+    return names
+
+
+def test_every_released_name_is_still_there():
+    assert set(read_json(HERE / "public.json")) - public_names() == set()
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A tabular job on made-up data after 2 epochs, without the MLflow model's copy of the code."""
+    return shutil.copytree(HERE / "format-1", tmp_path / "stored")
+
+
+def test_a_stored_model_predicts_what_it_did(stored):
+    with open(stored / "predictions.csv") as file:
+        expected = list(csv.DictReader(file))
+    found = package.load(stored / "run" / "model").predict(stored / "data.csv")
+    assert list(found["prediction"]) == [row["prediction"] for row in expected]
+    assert list(found["probability_yes"]) == pytest.approx(
+        [float(row["probability_yes"]) for row in expected], abs=1e-5
+    )
+
+
+def test_a_stored_checkpoint_and_its_journal_go_on(stored):
+    before = points(stored / "run")
+    (stored / "run" / "journal.jsonl").unlink()
+    result = wellcar(cwd=stored, config="job.yaml", epochs=3)
+    assert "after 2 epochs: going on" in result.stderr
+    assert len(metric_lines(result.stdout)["loss"]) == 1
+    assert before and set(before) < set(points(stored / "run"))
+    assert statuses(stored / "run") == ["finished", "finished"]
