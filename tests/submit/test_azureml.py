@@ -172,7 +172,7 @@ def test_a_submission_through_the_real_client_gives_the_outcome(status, exit_cod
 
 
 def test_the_sdk_uploads_all_of_a_folders_data_whatever_git_ignores(job_file):
-    from azure.ai.ml._utils._asset_utils import get_ignore_file, get_upload_files_from_folder
+    from azure.ai.ml._utils._asset_utils import get_ignore_file, get_object_hash, get_upload_files_from_folder
 
     data = job_file.parent / "data"
     (data / ".gitignore").write_text("*.csv\n")
@@ -180,6 +180,10 @@ def test_the_sdk_uploads_all_of_a_folders_data_whatever_git_ignores(job_file):
     path = submit.command_job(job_file, channels={"train": data}).inputs["train"].path
     uploads = get_upload_files_from_folder(path, ignore_file=get_ignore_file(path))
     assert uploads == [(str(data / "train.csv"), "train.csv")]
+    before = get_object_hash(path)
+    assert get_object_hash(submit.command_job(job_file, channels={"train": data}).inputs["train"].path) == before
+    (data / "train.csv").write_text("age,churned\n31,no\n47,yes\n")
+    assert get_object_hash(path) != before
 
 
 def test_an_earlier_jobs_output_is_mounted_for_a_warm_start(job_file):

@@ -68,9 +68,8 @@ def command_job(plan: Plan[AzureMLSection]) -> Any:
     if plan.code and plan.code.root:
         job["code"] = str(snapshot(plan.code.files))
     for name, source in plan.inputs.items():
-        # Given the folder itself, the SDK would upload hidden files, and skip the data that a .gitignore lists.
-        if isinstance(source, Path) and source.is_dir() and job["inputs"][name]["path"] == str(source):
-            job["inputs"][name]["path"] = str(snapshot(data_files(source), links=True))
+        if isinstance(source, Path) and job["inputs"][name]["path"] == str(source):
+            job["inputs"][name]["path"] = str(_for_upload(name, source))
     return _load(job)
 
 
@@ -143,6 +142,15 @@ def checkpoint_uri(plan: Plan[AzureMLSection]) -> str:
 def _quote(word: str) -> str:
     # The service fills in ${{...}} and $[[...]] before any shell reads the command, so quotes alone do not protect it.
     return shlex.quote(word).replace("${{", "$''{{").replace("$[[", "$''[[")
+
+
+def _for_upload(name: str, source: Path) -> Path:
+    if source.is_dir():
+        # Given the folder itself, the SDK would upload hidden files, and skip the data that a .gitignore lists.
+        # It uploads again whenever the folder's name changes.
+        return snapshot({f"{name}/{inner}": path for inner, path in data_files(source).items()}, links=True) / name
+    # It names a link as its target is named.
+    return snapshot({source.name: source}) / source.name if source.is_symlink() else source
 
 
 def _input(source: str | Path) -> dict[str, str]:
