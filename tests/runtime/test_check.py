@@ -38,7 +38,7 @@ def test_it_says_what_a_job_file_would_do_and_leaves_nothing(tmp_path, table):
     assert "batch_size 32" in found["Inferred"]
     assert re.match(r"[\d.]+ [MG]iB at the peak", found["Memory"])
     assert found["An epoch"].startswith("about ")
-    assert found["Sweep"] == "8 trials over lr"
+    assert found["Sweep"] == "8 trials over lr; the figures above are for one"
     assert not metric_lines(result.stdout + result.stderr)
     assert files(tmp_path) == before
 

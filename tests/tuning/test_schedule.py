@@ -7,6 +7,7 @@ import pytest
 
 from support.jobs import wellcar
 from support.sweeps import diary, write_sweep
+from wellcar.job.errors import UserError
 from wellcar.job.values import merge
 from wellcar.platforms.request import read_request
 from wellcar.runtime.outcome import Outcome
@@ -18,6 +19,7 @@ from wellcar.tuning.comparison import write_comparison
 from wellcar.tuning.ledger import Ledger
 from wellcar.tuning.plan import read_plan, stage_sweep
 from wellcar.tuning.prepared import prepared_task
+from wellcar.tuning.results import publish_best
 from wellcar.tuning.schedule import Schedule
 
 
@@ -25,7 +27,7 @@ class Driver:
     def __init__(self, folder, trials=3, space=None, **settings):
         section = {"space": space or {"offset": {"uniform": [0, 1]}}, "trials": trials}
         file = write_sweep(folder, section, checkpoint_dir="kept", **settings)
-        request, self.sweep = read_plan(read_request(["--config", str(file)], {}))
+        request, self.sweep = read_plan(read_request(["--config", str(file)], {}), {})
         (folder / "scratch").mkdir(exist_ok=True)
         job = self.job = stage_sweep(request, self.sweep, folder / "scratch")
         job.folders.output.mkdir(exist_ok=True)
@@ -54,7 +56,8 @@ class Driver:
                 return trial
         if not error:
             job.folders.model.mkdir(exist_ok=True)
-            (job.folders.model / "model.json").touch()
+            for name in ("model/model.json", f"model/of-trial-{trial.number}", "metrics.json", "model_summary.txt"):
+                (job.folders.output / name).touch()
         outcome = dataclasses.asdict(Outcome(int(bool(error)), error))
         self.schedule.ended(trial, {"outcome": outcome, "diverged": diverged})
         return trial
@@ -96,6 +99,39 @@ def test_one_mistake_ends_the_sweep_after_three_trials_which_a_restart_tries_aga
         assert driver.schedule.start_next() is None
     with Driver(tmp_path, trials=8) as driver:
         assert [driver.run(1, 1, 1).number for _ in range(4)] == [2, 3, 4, 5]
+
+
+def test_trials_that_fail_again_as_before_do_not_end_a_resumed_sweep(tmp_path):
+    with Driver(tmp_path, trials=8) as driver:
+        driver.run(1, 1, 1)
+        for _ in range(3):
+            driver.run(error="out of memory")
+    with Driver(tmp_path, trials=8) as driver:
+        assert [driver.run(error="out of memory").number for _ in range(3)] == [2, 3, 4]
+        assert driver.run(1, 1, 1).number == 5
+
+
+def test_a_new_best_model_keeps_no_file_of_the_one_before(tmp_path):
+    with Driver(tmp_path) as driver:
+        for value in (2, 1):
+            driver.run(value, value, value)
+            publish_best(driver.job, driver.ledger, final=False)
+            (driver.job.folders.model / "notes.txt").touch()
+    assert {path.name for path in driver.job.folders.model.iterdir()} == {"model.json", "of-trial-2", "notes.txt"}
+
+
+def test_the_command_line_overrides_the_objective_and_cannot_fix_what_varies(tmp_path):
+    file = write_sweep(tmp_path, {"space": {"lr": [0.1, 0.2]}, "metric": "val_accuracy", "mode": "max"})
+
+    def plan(**given):
+        flags = [f"--{name}={value}" for name, value in given.items()]
+        return read_plan(read_request(["--config", str(file), *flags], {}), given)[1]
+
+    assert plan().objective == {"monitor": "val_accuracy", "monitor_mode": "max"}
+    assert plan(monitor="val_loss").objective == {"monitor": "val_loss"}
+    assert plan(monitor_mode="min").objective == {"monitor": "val_accuracy", "monitor_mode": "min"}
+    with pytest.raises(UserError, match="--lr would have no effect"):
+        plan(lr="0.3")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from wellcar.job import console
+from wellcar.job.arguments import parse_arguments
 from wellcar.job.code import local_modules
 from wellcar.job.config import read_job_file
 from wellcar.job.errors import UserError
@@ -26,7 +27,7 @@ from wellcar.runtime.peers import Peers
 from wellcar.runtime.ranks import check_gpus, count_processes, rank_environments
 from wellcar.runtime.reference import settings_help
 from wellcar.runtime.signals import Interrupted, Signals
-from wellcar.runtime.sweep_settings import Sweep, read_sweep, with_job_file
+from wellcar.runtime.sweep_settings import NO_OBJECTIVE, Sweep, objective_from, read_sweep, with_job_file
 from wellcar.runtime.watch import Watch
 from wellcar.storage.s3 import is_s3
 from wellcar.tracking.plan import plan_tracking
@@ -40,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="wellcar-", ignore_cleanup_errors=True) as scratch:
         try:
             signals.listen()
-            outcome = _check(read_request(with_job_file(argv), os.environ), Path(scratch), signals)
+            outcome = _check(with_job_file(argv), Path(scratch), signals)
         except Interrupted:
             outcome = stopped_by(signals.number)
         except Exception as error:
@@ -51,10 +52,11 @@ def main(argv: Sequence[str]) -> int:
     return outcome.code
 
 
-def _check(request: Request, scratch: Path, signals: Signals) -> Outcome:
+def _check(argv: Sequence[str], scratch: Path, signals: Signals) -> Outcome:
+    request = read_request(argv, os.environ)
     config = request.settings.config
     section = read_job_file(config).sections.get("sweep") if config and not request.settings.script else None
-    sweep = None if section is None else read_sweep(section)
+    sweep = None if section is None else read_sweep(section, objective_from(parse_arguments(argv).values))
     # Other hosts are not waited for: this one rehearses alone.
     request = dataclasses.replace(
         request, cluster=Cluster(), values=merge(request.values, _first_trial(sweep, request))
@@ -76,7 +78,10 @@ def _check(request: Request, scratch: Path, signals: Signals) -> Outcome:
     if not outcome.code:
         findings = Findings(**json.loads((scratch / FILE_NAME).read_bytes()))
         if sweep:
-            rows.append(("Sweep", f"{sweep.settings.trials} trials over {', '.join(sweep.space)}"))
+            if not findings.monitor:
+                raise UserError(NO_OBJECTIVE)
+            over = ", ".join(sweep.space)
+            rows.append(("Sweep", f"{sweep.settings.trials} trials over {over}; the figures above are for one"))
         _print([("Task", str(job.settings.task)), *findings.rows(), *rows], "No mistake found. Nothing was written.")
     return outcome
 

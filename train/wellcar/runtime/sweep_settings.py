@@ -15,6 +15,7 @@ from wellcar.job.settings import Settings, affects_result
 from wellcar.job.values import Model, canonical, merge, validate
 
 RANGES = ("uniform", "loguniform", "randint", "lograndint")
+NO_OBJECTIVE = "A sweep compares trials on validation data, and there is none. Give some, or monitor loss."
 _EXAMPLE = "sweep: {trials: 8, space: {lr: {loguniform: [1e-4, 1e-1]}, batch_size: [64, 256]}}"
 _FIXED = ("task", "target", "monitor", "monitor_mode")
 
@@ -55,6 +56,16 @@ class Sweep:
 def with_job_file(argv: Sequence[str]) -> list[str]:
     """A first word that is no flag names the job file."""
     return ["--config", *argv] if argv and not argv[0].startswith("-") else list(argv)
+
+
+def objective_from(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The command line's `monitor` and `monitor_mode`, as overrides of the section. A mode belongs to its metric."""
+    named = {canonical(name): value for name, value in given.items()}
+    if not named.keys() & {"monitor", "monitor_mode"}:
+        return {}
+    chosen = validate(Settings, {name: named[name] for name in ("monitor", "monitor_mode") if name in named})
+    mode = {"mode": None if chosen.monitor_mode == "auto" else chosen.monitor_mode}
+    return {"metric": chosen.monitor, **mode} if chosen.monitor else mode
 
 
 def read_sweep(section: Any, overrides: Mapping[str, Any] | None = None) -> Sweep:

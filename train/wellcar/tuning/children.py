@@ -26,7 +26,7 @@ from wellcar.tuning.ledger import Trial
 class Children:
     def __init__(self, parent: Job, platform: Platform) -> None:
         self._parent, self._platform = parent, platform
-        self._tracking = _under(parent)
+        self._tracking = _under(parent, patience=parent.settings.tracking_timeout)
         self._records: dict[int, Record] = {}
         self._deliveries: dict[int, threading.Thread] = {}
 
@@ -34,6 +34,8 @@ class Children:
         """Start the trial's run, or go on with it. `trial` gains what its journal knows."""
         if delivery := self._deliveries.pop(trial.number, None):
             delivery.join()
+        if self._tracking["parent_run"] == self._parent.name:
+            self._tracking = _under(self._parent, patience=0)  # The tracker may have come up since.
         parent, job = self._parent, self._job(trial)
         job.folders.output.mkdir(parents=True, exist_ok=True)
         trial.folder = job.folders.output.relative_to(parent.folders.output).as_posix()
@@ -105,7 +107,7 @@ class Children:
         )
 
 
-def _under(parent: Job) -> dict[str, Any]:
+def _under(parent: Job, patience: float) -> dict[str, Any]:
     """The tracking settings that put a run under the parent's, and keep it out of the parent's own."""
     settings, output = parent.settings, parent.folders.output
     planned: Mapping[str, Any] = Facts().read(output / FILE_NAME).starts[-1]["tracking"]["trackers"]
@@ -120,16 +122,16 @@ def _under(parent: Job) -> dict[str, Any]:
     return {
         **dict.fromkeys(("mlflow_run_id", "wandb_id", "register_model")),
         "trackers": trackers,
-        "parent_run": (home and _run_id(parent, home)) or parent.name,
+        "parent_run": (home and _run_id(parent, home, patience)) or parent.name,
         "wandb_group": settings.wandb_group or (parent.name if "wandb" in planned else None),
         # One TensorBoard then shows all the trials.
         "tensorboard_dir": board and str(output / board),
     }
 
 
-def _run_id(parent: Job, tracker: str) -> str | None:
+def _run_id(parent: Job, tracker: str, patience: float) -> str | None:
     """If the tracker does not answer, the trials look for the parent by its name, once it does."""
-    until = time.monotonic() + parent.settings.tracking_timeout
+    until = time.monotonic() + patience
     run = Facts().read(parent.folders.output / FILE_NAME).starts[0]["run"]
     while True:
         receipt = read_receipt(parent.folders.output, tracker)

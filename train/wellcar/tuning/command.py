@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wellcar.job import console
+from wellcar.job.arguments import parse_arguments
 from wellcar.job.job import Job
 from wellcar.job.secrets import redact
 from wellcar.platforms.request import LOCAL_RUNS, Request, failure_file, read_request
@@ -67,7 +68,7 @@ class _Driver:
     def _tune(self) -> Outcome:
         request = read_request(with_job_file(self.argv), os.environ)
         self.failure = failure_file(self.argv, os.environ, request.settings.output_dir)
-        request, sweep = self.request, self.sweep = read_plan(request)
+        request, sweep = self.request, self.sweep = read_plan(request, parse_arguments(with_job_file(self.argv)).values)
         load_ray(sweep.settings)
         gpus, driver = (0, {}) if sweep.settings.address else check_gpus(request.settings)
         os.environ.update(driver)
@@ -83,10 +84,10 @@ class _Driver:
         if schedule.has_work():
             self._run_trials(schedule, gpus)
         stopped = self.signals.number and schedule.has_work()
-        published = publish_best(job, ledger, final=not stopped)
+        published = publish_best(job, ledger, final=not stopped and not schedule.hopeless)
         if stopped:
             return stopped_by(self.signals.number)
-        return Outcome() if published else _why_none(schedule, ledger)
+        return Outcome() if published and not schedule.hopeless else _why_none(schedule, ledger)
 
     def _scratch(self) -> Path:
         """A cluster's nodes read the prepared data from the disk that they share."""
@@ -160,7 +161,8 @@ class _Driver:
 
 def _why_none(schedule: Schedule, ledger: Ledger) -> Outcome:
     if schedule.failures:
-        return dataclasses.replace(schedule.failures[0], message=f"No trial finished. {schedule.failures[0].message}")
+        lead = "No further trial finished." if ledger.best() else "No trial finished."
+        return dataclasses.replace(schedule.failures[0], message=f"{lead} {schedule.failures[0].message}")
     message = next((trial.message for trial in ledger.trials.values() if trial.state == "diverged"), None)
     if message:
         return Outcome(1, f"Every trial diverged. {message}")

@@ -5,8 +5,9 @@ import dataclasses
 import sys
 import sysconfig
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from wellcar.job.config import read_job_file
 from wellcar.job.errors import UserError
@@ -16,7 +17,7 @@ from wellcar.platforms.request import Request
 from wellcar.runtime import staging
 from wellcar.runtime.folders import choose_folders
 from wellcar.runtime.overlay import overlay
-from wellcar.runtime.sweep_settings import Sweep, SweepSettings, check_space, read_sweep
+from wellcar.runtime.sweep_settings import Sweep, SweepSettings, check_space, objective_from, read_sweep
 from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_class
 from wellcar.tuning.order import put_first
 
@@ -38,8 +39,8 @@ def usage() -> str:
         Every setting of `wellcar train --help` can be given too, and holds for all trials.""").format(flags)
 
 
-def read_plan(request: Request) -> tuple[Request, Sweep]:
-    """The sweep, and the request without the sweep's own flags."""
+def read_plan(request: Request, given: Mapping[str, Any]) -> tuple[Request, Sweep]:
+    """The sweep, and the request without the sweep's own flags. `given` are the command line's values."""
     settings = request.settings
     if settings.script:
         raise UserError(
@@ -54,7 +55,10 @@ def read_plan(request: Request) -> tuple[Request, Sweep]:
     if settings.resume_from:
         raise UserError("A sweep resumes by itself, from its checkpoint_dir. To start from a model, give init_from.")
     flags = {name: value for name, value in request.values.items() if canonical(name) in _FLAGS}
-    sweep = read_sweep(read_job_file(settings.config).sections.get("sweep") if settings.config else None, flags)
+    section = read_job_file(settings.config).sections.get("sweep") if settings.config else None
+    sweep = read_sweep(section, flags | objective_from(given))
+    if varied := [name for name in given if canonical(name) in sweep.space]:
+        raise UserError(f"--{varied[0]} would have no effect, since the sweep varies it. Take it out of sweep.space.")
     values = {name: value for name, value in request.values.items() if name not in flags}
     request = dataclasses.replace(request, values=merge(values, sweep.objective))
     staging.check_early(request)

@@ -25,6 +25,7 @@ def publish_best(job: Job, ledger: Ledger, final: bool) -> bool:
     source = output / best.folder
     # The description goes last: with it, a folder counts as a whole model.
     (job.folders.model / DESCRIPTION).unlink(missing_ok=True)
+    _remove_other_trials_files(job, ledger)
     shutil.copytree(
         source / "model",
         job.folders.model,
@@ -50,3 +51,12 @@ def publish_best(job: Job, ledger: Ledger, final: bool) -> bool:
         journal.artifact(job.folders.model, "model")
         print_metrics({name: value for name, value in metrics.items() if "_baseline_" not in name})
     return True
+
+
+def _remove_other_trials_files(job: Job, ledger: Ledger) -> None:
+    """An earlier best of another architecture may have left files that a loader would take for this one's."""
+    for trial in ledger.trials.values():
+        folder = job.folders.output / trial.folder / "model"
+        for file in folder.rglob("*"):
+            if file.is_file():
+                (job.folders.model / file.relative_to(folder)).unlink(missing_ok=True)

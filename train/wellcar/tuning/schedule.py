@@ -35,6 +35,10 @@ class Schedule:
         self._begun: set[int] = set()
         self._exhausted = self._worked = False
         self.failures: list[Outcome] = []
+        # Where others have worked, a trial that fails as it did before says nothing about the rest.
+        self._known_failures = {
+            trial.number: trial.message for trial in ledger.trials.values() if trial.state == "failed" and ledger.best()
+        }
         for trial in ledger.trials.values():
             if trial.scored:
                 self._halving.goes_on(trial)
@@ -137,7 +141,7 @@ class Schedule:
     def _end(self, trial: Trial, state: State, outcome: Outcome) -> None:
         trial.state, trial.message = state, outcome.message
         trial.seconds += time.monotonic() - self._started.pop(trial.number)
-        if state == "failed":
+        if state == "failed" and self._known_failures.get(trial.number) != outcome.message:
             self.failures.append(outcome)
         log = self._job.folders.output / trial.folder / LOG
         if outcome.status == "failed":

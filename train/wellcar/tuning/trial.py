@@ -30,6 +30,7 @@ from wellcar.journal.writer import Journal
 from wellcar.runtime.assembly import assemble
 from wellcar.runtime.outcome import Outcome, explain, stopped_by
 from wellcar.runtime.outputs import write_outputs, write_summary
+from wellcar.runtime.sweep_settings import NO_OBJECTIVE
 from wellcar.storage.store import open_store
 from wellcar.tracking.user_log import attach
 from wellcar.tuning.order import LOG, STALL_FILE, STOP_FILE, Order
@@ -89,9 +90,7 @@ def _train(order: Order) -> Outcome:
     with _watched(job, heartbeat, sessions):
         session = assemble(task, world, around, checkpoints.newest(), lambda _: state)
         if not session.state.best.monitor:
-            raise UserError(
-                "A sweep compares trials on validation data, and there is none. Give some, or monitor loss."
-            )
+            raise UserError(NO_OBJECTIVE)
         sessions.append(session)
         session.state.callbacks = [*session.state.callbacks, _Report(session)]
         write_summary(journal, session.state.model)
