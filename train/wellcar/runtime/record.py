@@ -143,7 +143,8 @@ def say_what_differs(identity: Identity, roots: Iterable[Store]) -> None:
                 with contextlib.suppress(OSError, ValueError, KeyError):
                     found.append(identity.differences(read_bytes(root.child(name), _IDENTITY).decode()))
     if found:
-        console.say(f"This is a new job, so it starts fresh: {', '.join(min(found, key=len))}. Other checkpoints stay.")
+        nearest = min(found, key=len)
+        console.say(f"This is a new job, so it starts fresh: {', '.join(nearest)}. Other checkpoints stay.")
 
 
 def _starts(journal: Path) -> list[Event]:
