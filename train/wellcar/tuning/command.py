@@ -20,6 +20,7 @@ from wellcar.runtime.record import FolderInUse, Record, say_what_differs
 from wellcar.runtime.signals import Interrupted, Signals
 from wellcar.runtime.sweep_settings import Sweep, with_job_file
 from wellcar.storage.store import open_store
+from wellcar.tracking.receipt import read_receipt
 from wellcar.tuning.children import Children
 from wellcar.tuning.cluster import load_ray, ray_cluster
 from wellcar.tuning.comparison import write_comparison
@@ -157,6 +158,9 @@ class _Driver:
             if self.children:
                 self.children.wait(lambda: self.signals.left(timeout))
         self.signals.interrupts = False
+        # The lines above name the trials' runs too.
+        if link := read_receipt(folders.output, "mlflow").details.get("link"):
+            console.say(f"The sweep as a whole, in MLflow: {link}")
 
 
 def _why_none(schedule: Schedule, ledger: Ledger) -> Outcome:
