@@ -104,11 +104,12 @@ def test_none_makes_another_job_only_for_a_tasks_own_setting(tmp_path):
     assert fingerprint() == fingerprint("--lr", "None") != fingerprint("--width", "None")
 
 
-def test_fresh_starts_a_new_run(undisturbed, tmp_path):
+def test_fresh_starts_a_new_run_but_not_again_when_the_platform_restarts_it(undisturbed, tmp_path):
     shutil.copytree(undisturbed.output, tmp_path / "out")
-    result = wellcar(cwd=tmp_path, output_dir="out", fresh=True, epochs=1, **undisturbed.job)
-    assert len(metric_lines(result.stdout)["loss"]) == 1
+    job = {**undisturbed.job, "output_dir": "out", "fresh": True, "env": {"AZUREML_RUN_ID": "run-1"}}
+    assert len(metric_lines(wellcar(cwd=tmp_path, epochs=1, **job).stdout)["loss"]) == 1
     assert statuses(tmp_path / "out") == ["finished"]
+    assert "Resumed from the checkpoint at step 6," in wellcar(cwd=tmp_path, epochs=2, **job).stderr
 
 
 def test_resume_from_takes_up_an_earlier_runs_checkpoints(undisturbed, tmp_path):

@@ -151,14 +151,6 @@ def test_a_dry_run_hides_secrets_among_a_scripts_words_and_raw_fields(platform, 
     assert "among" not in shown
 
 
-@pytest.mark.parametrize("platform", ["sagemaker", "azureml"])
-def test_fresh_does_not_empty_a_cloud_jobs_own_checkpoints_at_each_restart(platform, job_file, dry_run):
-    assert "fresh" not in json.dumps(dry_run(platform, job_file, "--fresh")).replace(str(job_file.parent), "")
-    earlier = {"sagemaker": "s3://bucket/old", "azureml": "azureml://datastores/a/paths/old"}[platform]
-    kept = dry_run(platform, job_file, "--fresh", "--set", f"checkpoints={earlier}")
-    assert "--fresh" in kept.get("command", "") or kept["HyperParameters"]["fresh"] == "true"
-
-
 def test_docker_mounts_where_trackers_write(job_file, dry_run, tmp_path):
     request = dry_run("docker", job_file, "--tensorboard-dir", "boards", "--mlflow_uri", "sqlite:///store/runs.db")
     assert {mounts(request)[str(tmp_path / "elsewhere" / name)] for name in ("boards", "store")} == {"rw"}

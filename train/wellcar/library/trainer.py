@@ -35,7 +35,7 @@ from wellcar.platforms.request import find_platform
 from wellcar.runtime.folders import check_writable, checkpoint_location, local_folder
 from wellcar.runtime.outcome import Outcome, explain, stopped_by
 from wellcar.runtime.outputs import write_outputs, write_summary
-from wellcar.runtime.record import Record, say_what_differs
+from wellcar.runtime.record import Record, say_what_differs, start_over
 from wellcar.storage.store import open_store
 from wellcar.tracking.user_log import JOURNAL_VARIABLE, attach
 
@@ -149,8 +149,7 @@ class Trainer:
             say_what_differs(identity, [open_store(location)])
         if joined := os.environ.get(JOURNAL_VARIABLE):
             if store and settings.fresh:
-                for file in store.names():
-                    store.delete(file)
+                start_over(store)
             return None, Surroundings(Journal(Path(joined)), checkpoints)
         output = local_folder("output_dir", settings.output_dir)
         folder = output or Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="wellcar-")))
@@ -158,7 +157,9 @@ class Trainer:
         record = Record(folder, store, settings)
         cleanup.callback(record.release)
         platform = find_platform(os.environ).read(os.environ)
-        record.open(settings.run_name or platform.job_name or name, identity, platform, None, self._live)
+        name = settings.run_name or platform.job_name or name
+        # One platform job may call `run` many times, and `fresh` holds for each.
+        record.open(name, identity, dataclasses.replace(platform, job_name=None), None, self._live)
         return record, Surroundings(record.journal, checkpoints, attended=platform.attended)
 
     def _train(

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import platform as python
 import shutil
@@ -54,7 +55,7 @@ class Record:
             self._settings, offered=platform.trackers, trial=platform.trial, output=self._output, store=mlflow_store
         )
         try:
-            earlier = self._continue(identity)
+            earlier = self._continue(identity, platform.job_name)
             self._before.read(self.journal.path)
             self.journal.append(
                 "start",
@@ -106,13 +107,13 @@ class Record:
             return False
         return all(item["kind"] != "begin" for item, _ in tail(self.journal.path, self._before.offset))
 
-    def _continue(self, identity: Identity) -> list[Event]:
+    def _continue(self, identity: Identity, job_name: str | None) -> list[Event]:
         """Put this run's history in place, and return its `start` events. Another run's journal is set aside."""
         path, restored = self.journal.path, self._output / f".{FILE_NAME}"
         restored.write_bytes(b"")
         if store := self._store:
-            for name in store.names() if self._settings.fresh else ():
-                store.delete(name)
+            if self._settings.fresh:
+                start_over(store, job_name)
             if _IDENTITY not in store.names():
                 write_bytes(store, _IDENTITY, identity.to_json().encode())
             restore_segments(store, restored)
@@ -129,6 +130,16 @@ class Record:
         if any(start["format_version"] > FORMAT_VERSION for start in starts):
             raise UserError(f"{path} is from a newer wellcar. Upgrade, or start over with --fresh.")
         return starts
+
+
+def start_over(store: Store, job_name: str | None = None) -> None:
+    """Empty a job's store, once for each platform job: a pre-empted one is restarted with the same name and flags."""
+    mark = job_name and f"fresh-{hashlib.sha256(job_name.encode()).hexdigest()[:16]}"
+    if mark not in (names := store.names()):
+        for name in names:
+            store.delete(name)
+        if mark:
+            write_bytes(store, mark, b"")
 
 
 def say_what_differs(identity: Identity, roots: Iterable[Store]) -> None:

@@ -16,7 +16,7 @@ from wellcar.job.errors import JobError, UserError, require
 from wellcar.job.settings import Settings
 from wellcar.job.values import canonical, validate
 from wellcar.submit.files import data_files, snapshot
-from wellcar.submit.plan import Outcome, Plan, for_a_cloud
+from wellcar.submit.plan import Outcome, Plan, say_folders_left_out
 from wellcar.submit.sections import AzureMLSection, merged
 
 # AzureML's default of 2 GB is too little for data loader workers with large batches.
@@ -28,7 +28,7 @@ _POLL_SECONDS = 5
 def request(plan: Plan[AzureMLSection]) -> dict[str, Any]:
     """The job as `az ml job create --file` reads it."""
     section = plan.section
-    plan = for_a_cloud(plan, section.checkpoints)
+    say_folders_left_out(plan)
     wanted = {name: value for name, value in plan.settings.items() if canonical(name) in ("run_name", "experiment")}
     names = validate(Settings, wanted)
     places = {name: f"${{{{inputs.{name}}}}}" for name in mounted(plan)}

@@ -5,7 +5,7 @@ import re
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
@@ -13,10 +13,9 @@ from wellcar.job import secrets
 from wellcar.job.arguments import Arguments
 from wellcar.job.channel import Channel
 from wellcar.job.config import read_job_file
-from wellcar.job.console import say, warn
+from wellcar.job.console import say
 from wellcar.job.errors import UserError
-from wellcar.job.settings import Settings
-from wellcar.job.values import canonical, merge, validate
+from wellcar.job.values import canonical, merge
 from wellcar.storage.archive import is_archive
 from wellcar.submit.files import Code, find_code, with_trackers
 from wellcar.submit.sections import S, Section, merged, read_section
@@ -199,15 +198,6 @@ def _model_location(model: str, beside: Path) -> str | None:
     return model if model.startswith(("./", "../", "azureml:")) else None
 
 
-def for_a_cloud(plan: Plan[S], checkpoints: str | None) -> Plan[S]:
-    """Drop, and tell of, what means something else on a machine that may be taken away and given back."""
+def say_folders_left_out(plan: Plan[Any]) -> None:
     if plan.folders:
         say(f"Left out, since the platform has folders of its own: {', '.join(plan.folders)}.")
-    named = _by_name(plan.settings)
-    if not validate(Settings, {"fresh": named.get("fresh")}).fresh:
-        return plan
-    if checkpoints or named.get("checkpoint_dir"):
-        warn("With fresh, a job that is pre-empted deletes its checkpoints again. Name an unused place instead.")
-        return plan
-    # The job's own checkpoint folder starts empty, and `fresh` would empty it again at each restart.
-    return replace(plan, settings={name: value for name, value in plan.settings.items() if canonical(name) != "fresh"})

@@ -21,7 +21,7 @@ from wellcar.job.settings import affects_result
 from wellcar.job.values import canonical, merge
 from wellcar.submit import cloudwatch, limits
 from wellcar.submit.files import data_files
-from wellcar.submit.plan import Outcome, Plan, as_text, for_a_cloud
+from wellcar.submit.plan import Outcome, Plan, as_text, say_folders_left_out
 from wellcar.submit.sections import SageMakerSection, merged
 from wellcar.submit.settings_check import built_in_names
 
@@ -85,7 +85,7 @@ def open_session(section: SageMakerSection) -> Any:
 def prepare(plan: Plan[SageMakerSection]) -> tuple[dict[str, Any], list[Upload]]:
     """The checked request, and what must be uploaded before it is sent."""
     section = plan.section
-    plan = for_a_cloud(plan, section.checkpoints)
+    say_folders_left_out(plan)
     output = section.output.rstrip("/")
     sources: dict[str, str | Upload] = {
         name: source if isinstance(source, str) else _upload_of(output, name, data_files(source))

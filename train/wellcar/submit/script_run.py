@@ -7,7 +7,7 @@ from typing import Any
 from wellcar.job.errors import UserError, require
 from wellcar.submit.azureml import SHARED_MEMORY, checkpoint_uri, command, mounted
 from wellcar.submit.files import data_files, snapshot
-from wellcar.submit.plan import Plan, for_a_cloud
+from wellcar.submit.plan import Plan, say_folders_left_out
 from wellcar.submit.sections import AzureMLSection
 
 # What AzureML accepts as a run's snapshot.
@@ -19,7 +19,7 @@ def build(plan: Plan[AzureMLSection]) -> Any:
     core = require("azureml.core", "azureml")
     runconfig = require("azureml.core.runconfig", "azureml")
     section = plan.section
-    plan = for_a_cloud(plan, section.checkpoints)
+    say_folders_left_out(plan)
     if not section.compute:
         raise UserError("SDK v1 has no serverless compute. Name a cluster as compute in the azureml section.")
     if section.request:

@@ -17,7 +17,7 @@ from wellcar.model.description import saved_task
 from wellcar.submit.sections import Section
 from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_file
 from wellcar.tasks.detect import detect_task
-from wellcar.tracking.plan import _asked as tracker_names
+from wellcar.tracking.plan import tracker_names
 
 
 def built_in_names() -> set[str]:

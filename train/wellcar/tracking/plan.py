@@ -30,7 +30,9 @@ def plan_tracking(
     """The plan is JSON without secrets, and what moves with the output folder is relative to it."""
     uri = mlflow_uri(settings)
     asked = settings.trackers is not None
-    names = _asked(settings.trackers) if settings.trackers is not None else _offered(settings, offered, uri, store)
+    names = (
+        tracker_names(settings.trackers) if settings.trackers is not None else _offered(settings, offered, uri, store)
+    )
     on_azureml = "azureml" in offered
     if on_azureml and uri and uri.startswith("azureml:"):
         # Both clients would write to the job's one run, and double every point.
@@ -79,7 +81,7 @@ def _anchored(uri: str) -> str:
     return f"sqlite:///{_absolute(uri.removeprefix('sqlite:///'))}" if uri.startswith("sqlite:///") else uri
 
 
-def _asked(given: Sequence[str]) -> list[str]:
+def tracker_names(given: Sequence[str]) -> list[str]:
     names = [name if ":" in name else _ALIASES.get(name.lower(), name.lower()) for name in given]
     if "none" in names and len(names) > 1:
         raise UserError("Setting trackers lists `none` beside others. Give `none` alone, or leave it out.")

@@ -16,6 +16,7 @@ from wellcar.journal.facts import Facts
 from wellcar.journal.writer import Journal
 from wellcar.platforms.request import Request
 from wellcar.runtime.folders import check_writable
+from wellcar.runtime.record import start_over
 from wellcar.runtime.script.toolkit import ask_toolkit
 from wellcar.storage.s3 import is_s3
 from wellcar.storage.segments import restore_segments
@@ -48,8 +49,7 @@ def record_store(job: Job) -> Store:
     with contextlib.suppress(OSError):  # Opening the record reports it.
         restore_segments(store, history := job.scratch / FILE_NAME)
         if (Facts().read(history).status or {}).get("status") == "finished":
-            for name in store.names():
-                store.delete(name)
+            start_over(store)
     return store
 
 
