@@ -5,6 +5,9 @@ UV := $(BIN)/uv
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock"
 CLIENTS_LOCK := tests/image/requirements-clients.txt
 
+# uv installs no bytecode. If Python may not cache any, each of the tests' processes compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help demo test lint image lock
 
 help:  ## list the targets
