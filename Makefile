@@ -17,7 +17,7 @@ demo: .venv/core.installed  ## train a small model on real data; needs no Docker
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.installed .venv/clients/installed  ## run every test; those of the image skip without a Docker engine
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev.installed  ## check style, types and the direction of imports
 	$(BIN)/ruff check .

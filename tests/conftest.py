@@ -54,6 +54,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests run on one worker, so that the jobs and servers which they share are made once."""
+    for item in items:
+        if item.path.parent.name != "image" and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
 @pytest.fixture(autouse=True)
 def connections():
     """The record of refused connections. A test fails if it, or a process of its own, tried one."""
