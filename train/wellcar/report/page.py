@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.job import console
-from wellcar.job.secrets import scrub
 from wellcar.job.settings import Settings, affects_result
 from wellcar.job.tracking_settings import without_idle_tracking
 from wellcar.report import plots
-from wellcar.report.numbers import duration, figure
 from wellcar.report.series import Series
 from wellcar.report.summary import Summary, summarise
+from wellcar.report.templates import load_template
 
 FILE_NAME = "report.html"
 
@@ -38,17 +37,7 @@ def write_report(output: Path) -> None:
 
 
 def _render(summary: Summary) -> str:
-    import jinja2
-
-    environment = jinja2.Environment(
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: scrub(value) if type(value) is str else value,
-    )
-    environment.filters |= {"figure": figure, "duration": duration, "clock": _clock}
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    template = load_template(Path(__file__).with_name("page.html"), {"clock": _clock})
     learning, speed = _curves(summary)
     params = {name: value for name, value in without_idle_tracking(summary.facts.params).items() if value is not None}
     recipe = {name: value for name, value in params.items() if _is_recipe(name)}

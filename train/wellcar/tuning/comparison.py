@@ -10,12 +10,11 @@ from typing import Any
 from urllib.parse import quote
 
 from wellcar.job import console
-from wellcar.job.secrets import scrub
 from wellcar.journal.events import FILE_NAME
 from wellcar.report import page, plots
-from wellcar.report.numbers import duration, figure
 from wellcar.report.plots import BOTTOM, LEFT, RIGHT, TOP, Axis
 from wellcar.report.summary import summarise
+from wellcar.report.templates import load_template
 from wellcar.runtime.sweep_settings import Dimension
 from wellcar.tuning.ledger import Trial, ranked, read_trials
 
@@ -39,17 +38,7 @@ def write_comparison(output: Path, space: Mapping[str, Dimension]) -> None:
 
 
 def _render(output: Path, space: Mapping[str, Dimension]) -> str:
-    import jinja2
-
-    environment = jinja2.Environment(
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: scrub(value) if type(value) is str else value,
-    )
-    environment.filters |= {"figure": figure, "duration": duration, "shown": _shown, "link": quote}
-    template = environment.from_string(Path(__file__).with_name("comparison.html").read_text(encoding="utf-8"))
+    template = load_template(Path(__file__).with_name("comparison.html"), {"shown": _shown, "link": quote})
     summary, trials = summarise(output), ranked(read_trials(output / FILE_NAME).values())
     scored = [trial for trial in trials if trial.scored]
     pictures = [_curves(scored), *(_spread(name, item, scored) for name, item in space.items())] if scored else []
