@@ -1,6 +1,7 @@
 """`report.html`: one page, with no script and nothing to fetch."""
 
 import contextlib
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,10 @@ _UNPLOTTED = ("step", "epoch", "total_loss")
 _PHASES = ("data", "compute", "evaluation", "checkpoint")
 
 
-def write_report(output: Path) -> None:
+def write_report(output: Path, render: Callable[[Summary], str] | None = None) -> None:
     """Written for every ending. A report that cannot be written is a warning, and never hides the job's own outcome."""
     try:
-        (output / FILE_NAME).write_text(_render(summarise(output)), encoding="utf-8", errors="replace")
+        (output / FILE_NAME).write_text((render or _render)(summarise(output)), encoding="utf-8", errors="replace")
     except Exception as error:
         console.warn(f"Cannot write {output / FILE_NAME}: {error}")
 
@@ -61,8 +62,8 @@ def _is_recipe(name: str) -> bool:
 
 
 def _headline(summary: Summary) -> list[tuple[str, float, float | None]]:
-    """The monitored metric and the scores, each with its baseline. Without a saved model, the last epoch's."""
-    values = summary.final or {name: item.last for name, item in summary.series.items() if item.scope == "epoch"}
+    """The monitored metric and the scores, each with its baseline."""
+    values = summary.metrics
     monitor = (summary.facts.begin or {}).get("monitor")
     scores = [name for name in values if name.startswith(("test_", "val_")) and "baseline" not in name]
     scores.sort(key=lambda name: (name.endswith("loss"), not name.startswith("test_")))

@@ -82,9 +82,8 @@ def _read(folder: Path) -> Row | None:
     if not run.attempts:
         return None
     begin, status = run.facts.begin or {}, run.attempts[-1].status or "unfinished"
-    metrics = run.final or {name: series.last for name, series in run.series.items() if series.scope == "epoch"}
     about = (folder, status, run.attempts[0].started, run.duration, run.epochs)
-    return Row(*about, begin.get("monitor"), begin.get("mode"), run.facts.params, metrics)
+    return Row(*about, begin.get("monitor"), begin.get("mode"), run.facts.params, run.metrics)
 
 
 def _check(name: str, known: set[str]) -> None:

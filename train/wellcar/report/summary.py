@@ -48,6 +48,11 @@ class Summary:
             self._open = (epoch, seconds)
 
     @property
+    def metrics(self) -> dict[str, float]:
+        """The saved model's or, without one, the last epoch's."""
+        return self.final or {name: series.last for name, series in self.series.items() if series.scope == "epoch"}
+
+    @property
     def steps(self) -> int:
         return max((attempt.last_step or 0 for attempt in self.attempts), default=0)
 

@@ -15,7 +15,9 @@ def load_template(file: Path, filters: Mapping[str, Callable[..., Any]]) -> "jin
     import jinja2
 
     environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
+        keep_trailing_newline=True,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,

@@ -5,15 +5,16 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from wellcar.job import console
 from wellcar.journal.events import FILE_NAME
-from wellcar.report import page, plots
+from wellcar.report import plots
+from wellcar.report.page import write_report
 from wellcar.report.plots import BOTTOM, LEFT, RIGHT, TOP, Axis
-from wellcar.report.summary import summarise
+from wellcar.report.summary import Summary
 from wellcar.report.templates import load_template
 from wellcar.runtime.sweep_settings import Dimension
 from wellcar.tuning.ledger import Trial, ranked, read_trials
@@ -30,16 +31,12 @@ class Picture:
 
 
 def write_comparison(output: Path, space: Mapping[str, Dimension]) -> None:
-    """A report that cannot be written is a warning, and never hides the sweep's own outcome."""
-    try:
-        (output / page.FILE_NAME).write_text(_render(output, space), encoding="utf-8", errors="replace")
-    except Exception as error:
-        console.warn(f"Cannot write {output / page.FILE_NAME}: {error}")
+    write_report(output, partial(_render, output, space))
 
 
-def _render(output: Path, space: Mapping[str, Dimension]) -> str:
+def _render(output: Path, space: Mapping[str, Dimension], summary: Summary) -> str:
     template = load_template(Path(__file__).with_name("comparison.html"), {"shown": _shown, "link": quote})
-    summary, trials = summarise(output), ranked(read_trials(output / FILE_NAME).values())
+    trials = ranked(read_trials(output / FILE_NAME).values())
     scored = [trial for trial in trials if trial.scored]
     pictures = [_curves(scored), *(_spread(name, item, scored) for name, item in space.items())] if scored else []
     return template.render(
