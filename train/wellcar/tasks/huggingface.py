@@ -1,6 +1,7 @@
 """Load a transformers model and its tokenizer for a task, and save them so that plain transformers can."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,27 @@ import torch
 from wellcar.engine.task import Task
 from wellcar.job.errors import UserError, require
 from wellcar.tasks.pretrained import local_model, unloadable
+
+
+class TokenizingTask(Task):
+    """Its `prepare` puts `max_length` in the state."""
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self)
+
+    @cached_property
+    def max_length(self) -> int:
+        """A warm start keeps the saved state, but may be given another length."""
+        return self.token_limit(self.state["max_length"])
+
+    def token_limit(self, usual: int) -> int:
+        """The setting, if the model can take it; by default `usual`, or less for a model with fewer positions."""
+        given = self.settings.max_length
+        most = int(min(self.tokenizer.model_max_length, positions(load(self, "AutoConfig"))))
+        if (given or 0) > most:
+            raise UserError(f"max_length is {given}, but {self.settings.model} takes {most} at most.")
+        return int(given or min(usual, most))
 
 
 def load(task: Task, auto_class: str, **options: Any) -> Any:
@@ -52,14 +74,6 @@ def positions(config: Any) -> int:
     """The longest sequence that the model takes. Some models have no limit."""
     most = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     return most if most > 0 else 1 << 30
-
-
-def token_limit(task: Task, tokenizer: Any, usual: int) -> int:
-    """`max_length` if the model can take it; by default `usual`, or less for a model with fewer positions."""
-    most = int(min(tokenizer.model_max_length, positions(load(task, "AutoConfig"))))
-    if (task.settings.max_length or 0) > most:
-        raise UserError(f"max_length is {task.settings.max_length}, but {task.settings.model} takes {most} at most.")
-    return int(task.settings.max_length or min(usual, most))
 
 
 def save(model: Any, tokenizer: Any, folder: Path, weights: Mapping[str, torch.Tensor] | None = None) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.nn import functional
 
 from wellcar.data.names import align
 from wellcar.data.sequences import Sequences
-from wellcar.engine.task import Loss, Metric, Task
+from wellcar.engine.task import Loss, Metric
 from wellcar.job.channel import Channel
 from wellcar.job.console import say, warn
 from wellcar.job.errors import UserError, require
@@ -28,7 +27,7 @@ from wellcar.tasks.splits import hold_out
 ADAPTER = "adapter"
 
 
-class LanguageModelTask(Task):
+class LanguageModelTask(huggingface.TokenizingTask):
     Settings = LanguageModelSettings
 
     _takes_positions = True
@@ -43,7 +42,7 @@ class LanguageModelTask(Task):
             raise UserError(
                 f"{self.settings.model} is a {config.model_type}, not a causal model such as GPT-2 or Llama."
             )
-        length = huggingface.token_limit(self, self._tokenizer, 1024)
+        length = self.token_limit(1024)
         how = f"LoRA of rank {self.settings.lora_rank}" if self.settings.lora_rank else "all its weights"
         say(f"Tuning {self.settings.model} ({how}) on up to {length:,} tokens a row. See --model and --lora_rank.")
         return {"max_length": length, "data": {"chat": starts_with_chat(train)}}
@@ -75,13 +74,13 @@ class LanguageModelTask(Task):
         return sets
 
     def collate(self, samples: list[list[packing.Tokens]]) -> dict[str, torch.Tensor]:
-        return packing.collate(samples, self._tokenizer.pad_token_id)
+        return packing.collate(samples, self.tokenizer.pad_token_id)
 
     def model(self) -> nn.Module:
         model = huggingface.load_model(self, "AutoModelForCausalLM", dtype=self._weight_type())
-        if len(self._tokenizer) > (known := model.get_input_embeddings().num_embeddings):
+        if len(self.tokenizer) > (known := model.get_input_embeddings().num_embeddings):
             raise UserError(
-                f"The tokenizer of {self.settings.model} has {len(self._tokenizer):,} tokens, but the model has "
+                f"The tokenizer of {self.settings.model} has {len(self.tokenizer):,} tokens, but the model has "
                 f"{known:,}. Save the model again after resize_token_embeddings."
             )
         self._takes_positions = _separates_packed(model)
@@ -133,26 +132,17 @@ class LanguageModelTask(Task):
         prompts = []
         for number, row in enumerate(rows.to_pylist(), 1):
             try:
-                prompts.append(generation.prompt_tokens(row, self._tokenizer, self.state["data"]["chat"]))
+                prompts.append(generation.prompt_tokens(row, self.tokenizer, self.state["data"]["chat"]))
             except UserError as error:
                 raise UserError(f"Row {number}: {error}") from None
             if len(prompts[-1]) >= positions:
                 raise UserError(f"Row {number} has {len(prompts[-1]):,} tokens; the model takes {positions - 1:,}.")
-        return generation.generate(model, self._tokenizer, prompts, self.settings.max_new_tokens, positions)
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return huggingface.load_tokenizer(self)
-
-    @cached_property
-    def _max_length(self) -> int:
-        """A warm start keeps the saved state, but may be given another length."""
-        return huggingface.token_limit(self, self._tokenizer, self.state["max_length"])
+        return generation.generate(model, self.tokenizer, prompts, self.settings.max_new_tokens, positions)
 
     def _sequences(self, channel: Channel) -> Sequences:
         sequences = Sequences(self.scratch / "lm" / channel.name)
         if not sequences.written():
-            sequences.write(encode(channel, self._tokenizer, self._max_length))
+            sequences.write(encode(channel, self.tokenizer, self.max_length))
         if not len(sequences):
             raise UserError(f"Channel {channel.name} holds no text to learn from: {channel.path}.")
         say(f"Channel {channel.name}: {sequences.lengths().sum():,} tokens in {len(sequences):,} sequences.")
@@ -163,7 +153,7 @@ class LanguageModelTask(Task):
         if not members.written():
             # Files are often sorted, and a row should hold a fair mix.
             mixed = np.random.RandomState(self.settings.seed).permutation(chosen)
-            packed = packing.pack(mixed, sequences.lengths(), self._max_length)
+            packed = packing.pack(mixed, sequences.lengths(), self.max_length)
             members.write(packed if self.settings.pack else chosen[:, None])
         return packing.Rows(sequences, members)
 

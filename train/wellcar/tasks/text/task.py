@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ class Texts:
         return self.tokens[self.rows[index]], int(self.labels[self.rows[index]])
 
 
-class TextTask(ClassifierTask):
+class TextTask(ClassifierTask, huggingface.TokenizingTask):
     Settings = TextSettings
 
     def prepare(self, train: Channel) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class TextTask(ClassifierTask):
         )
         width = getattr(huggingface.load(self, "AutoConfig"), "hidden_size", 768)
         state["data"] = {"rows": counts.total()}
-        return {**state, "width": width, "max_length": huggingface.token_limit(self, self._tokenizer, 256)}
+        return {**state, "width": width, "max_length": self.token_limit(256)}
 
     def defaults(self) -> dict[str, Any]:
         rows = self.state["data"]["rows"]
@@ -104,7 +104,7 @@ class TextTask(ClassifierTask):
             id2label=dict(enumerate(classes)),
             label2id={label: index for index, label in enumerate(classes)},
             problem_type="single_label_classification",
-            pad_token_id=self._tokenizer.pad_token_id,
+            pad_token_id=self.tokenizer.pad_token_id,
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
         )
@@ -140,15 +140,6 @@ class TextTask(ClassifierTask):
             logits[some] = model(**inputs).logits.float().cpu()
         return class_predictions(self.state, logits)
 
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return huggingface.load_tokenizer(self)
-
-    @cached_property
-    def _max_length(self) -> int:
-        """A warm start keeps the saved state, but may be given another length."""
-        return huggingface.token_limit(self, self._tokenizer, self.state["max_length"])
-
     def _read_labelled(self, channel: Channel, labels_file: Path) -> Iterator[list[int]]:
         target, classes, missing = self.state["target"], self.state["classes"], self.settings.missing
         counts: Counter[str] = Counter()
@@ -161,11 +152,11 @@ class TextTask(ClassifierTask):
             counts += count_labels(batch[target], missing)
             labels.append(encode_labels(batch[target], classes, missing))
             for tokens in self._tokenize(batch, f"Channel {channel.name}"):
-                full += len(tokens) == 2 * self._max_length
+                full += len(tokens) == 2 * self.max_length
                 yield tokens
         check_labels(counts, classes, channel.name)
         if full:
-            limit = self._max_length
+            limit = self.max_length
             warn(f"Channel {channel.name}: {full:,} texts reach {limit} tokens, and are cut there. See --max_length.")
         np.save(labels_file, np.concatenate(labels))
 
@@ -176,15 +167,15 @@ class TextTask(ClassifierTask):
         for start in range(0, len(rows), _TOKENIZE_ROWS):
             first, *rest = (as_text(rows[n].slice(start, _TOKENIZE_ROWS)).fill_null("").to_pylist() for n in names)
             second = ["\n".join(parts) for parts in zip(*rest, strict=True)] or None
-            encoded = self._tokenizer(first, second, truncation=True, max_length=self._max_length)
+            encoded = self.tokenizer(first, second, truncation=True, max_length=self.max_length)
             parts = encoded.get("token_type_ids") or [[0] * len(ids) for ids in encoded["input_ids"]]
             for ids, types in zip(encoded["input_ids"], parts, strict=True):
                 # An empty text has no tokens at all where a tokenizer adds no special ones.
-                yield ids + types or [self._tokenizer.pad_token_id, 0]
+                yield ids + types or [self.tokenizer.pad_token_id, 0]
 
     def _pad(self, sequences: Sequence[Any]) -> dict[str, torch.Tensor]:
         """To the batch's longest text."""
-        width, tokenizer = max(map(len, sequences)) // 2, self._tokenizer
+        width, tokenizer = max(map(len, sequences)) // 2, self.tokenizer
         ids, types, mask = np.zeros((3, len(sequences), width), np.int64)
         ids[:] = tokenizer.pad_token_id
         for row, sequence in enumerate(sequences):
