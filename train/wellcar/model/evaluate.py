@@ -12,8 +12,9 @@ from wellcar.job import console
 from wellcar.job.channel import Channel
 from wellcar.job.errors import JobError, UserError
 from wellcar.job.metric_lines import print_metrics
-from wellcar.model.command import MODEL_HELP, SETTINGS_HELP, Parser, check_writable, destination, fetch, workspace
+from wellcar.model.command import MODEL_HELP, SETTINGS_HELP, Parser, workspace
 from wellcar.model.description import SavedModel, open_model
+from wellcar.model.locations import check_writable, destination, fetch
 from wellcar.storage.s3 import is_s3
 from wellcar.storage.store import open_store, write_bytes
 

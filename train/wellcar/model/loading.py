@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from wellcar.model.command import fetch
 from wellcar.model.description import open_model
 from wellcar.model.inference import check_predicts, given_rows, predict_rows, read_inputs
+from wellcar.model.locations import fetch
 from wellcar.model.restore import restore
 
 

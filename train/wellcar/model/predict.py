@@ -8,8 +8,9 @@ from typing import IO, TYPE_CHECKING
 
 from wellcar.job import console
 from wellcar.job.errors import JobError, UserError
-from wellcar.model.command import MODEL_HELP, SETTINGS_HELP, Parser, check_writable, destination, fetch, workspace
+from wellcar.model.command import MODEL_HELP, SETTINGS_HELP, Parser, workspace
 from wellcar.model.description import open_model
+from wellcar.model.locations import check_writable, destination, fetch
 from wellcar.storage.s3 import S3Store, is_s3
 
 if TYPE_CHECKING:

@@ -10,8 +10,9 @@ from typing import Any
 
 from wellcar.job import console
 from wellcar.job.errors import JobError, UserError
-from wellcar.model.command import MODEL_HELP, Parser, fetch, workspace
+from wellcar.model.command import MODEL_HELP, Parser, workspace
 from wellcar.model.description import DESCRIPTION, MLMODEL, SavedModel, open_model
+from wellcar.model.locations import fetch
 from wellcar.tracking.mlflow_client import ARTIFACTS, DATABASE, connect, connect_embedded
 from wellcar.tracking.names import legal
 from wellcar.tracking.registry import NoRegistryError, register_model
