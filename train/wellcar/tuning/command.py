@@ -27,7 +27,7 @@ from wellcar.tuning.comparison import write_comparison
 from wellcar.tuning.ledger import Ledger
 from wellcar.tuning.plan import check_sweep, project_path, read_plan, stage_sweep, usage
 from wellcar.tuning.results import publish_best
-from wellcar.tuning.schedule import Schedule
+from wellcar.tuning.schedule import SHARE_FOR_TRACKERS, Schedule
 
 
 def main(argv: Sequence[str]) -> int:
@@ -143,7 +143,7 @@ class _Driver:
             console.say(f"{outcome.message} Run the same command again to go on.")
         if not self.record:
             return
-        folders, timeout = self.job.folders, self.request.stop_timeout * 0.8
+        folders, timeout = self.job.folders, self.request.stop_timeout * SHARE_FOR_TRACKERS
         self.record.close(outcome)
         write_comparison(folders.output, self.sweep.space)
         if outcome.status == "finished":

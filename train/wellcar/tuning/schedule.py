@@ -22,6 +22,8 @@ from wellcar.tuning.search import propose
 _FAILURES_ALIKE = 3
 # The rest of stop_timeout is for the statuses, the report and the end of Ray.
 _SHARE_FOR_SAVING = 0.5
+# Counted from the signal too, so it includes the saving.
+SHARE_FOR_TRACKERS = 0.8
 
 
 class Schedule:
@@ -148,7 +150,7 @@ class Schedule:
             log.with_name("failure").write_text(f"{outcome.message}\n\n{outcome.details}".rstrip() + "\n", "utf-8")
         else:
             log.with_name("failure").unlink(missing_ok=True)
-        self._children.close(trial, outcome, self._signals.left(self._stop_timeout * 0.8))
+        self._children.close(trial, outcome, self._signals.left(self._stop_timeout * SHARE_FOR_TRACKERS))
         self._ledger.write(trial)
         if trial.scored:
             epochs = f"{trial.curve[-1][0]} epoch{'s' * (trial.curve[-1][0] > 1)}"
