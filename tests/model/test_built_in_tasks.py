@@ -14,10 +14,8 @@ from PIL import Image
 import wellcar
 from support.jobs import read_json, weights
 from support.media import reviews, tiny_decoder, tiny_encoder, write_records
-from support.saved_models import assert_same_rows, new_task, run, save_untrained
-from wellcar.job.channel import Channel
+from support.saved_models import assert_same_rows, run, save_untrained, warm_start
 from wellcar.model.protocol import invoke
-from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
 
 
 def pictures(folder, labels=("dark", "light")):
@@ -88,23 +86,13 @@ def test_evaluate_needs_only_the_model_folder(case, tmp_path, capsys):
         )
 
 
-def warm(name, folder, data, scratch, **values):
-    source = Channel("init_from", folder)
-    task = new_task(name, scratch, data, **inherited_values(source, scratch) | values)
-    task.folder = folder
-    task.state = warm_state(task, source)
-    task.datasets()
-    model = task.model()
-    warm_weights(model, source, scratch)
-    return model.state_dict()
-
-
 def test_a_warm_start_needs_only_the_model_folder_and_survives_a_change(case, tmp_path):
     name, folder, data, _ = case
     saved = weights(folder)
-    torch.testing.assert_close(dict(warm(name, folder, data, tmp_path / "same")), saved, rtol=0, atol=0)
+    _, same = warm_start(name, folder, data, tmp_path / "same")
+    torch.testing.assert_close(dict(same), saved, rtol=0, atol=0)
     if name == "lm":
-        full = warm(name, folder, data, tmp_path / "full", lora_rank=0)
+        _, full = warm_start(name, folder, data, tmp_path / "full", lora_rank=0)
         assert torch.equal(full["transformer.wte.weight"], saved["base_model.model.transformer.wte.weight"])
         return
     if name == "image":
@@ -112,7 +100,7 @@ def test_a_warm_start_needs_only_the_model_folder_and_survives_a_change(case, tm
     else:
         rows = pd.read_csv(data)
         pd.concat([rows, rows[:8].assign(mood="awkward")]).to_csv(more := tmp_path / "more.csv", index=False)
-    grown = warm(name, folder, more, tmp_path / "grown")
+    _, grown = warm_start(name, folder, more, tmp_path / "grown")
     assert [len(grown[key]) for key in saved if grown[key].shape != saved[key].shape] == [3, 3]
     assert all(torch.equal(grown[key][:2], old[:2]) for key, old in saved.items() if old.ndim)
 

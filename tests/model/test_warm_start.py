@@ -7,7 +7,7 @@ import torch
 
 from support.containers import lay_out_sagemaker
 from support.jobs import metric_lines, read_json, weights, wellcar
-from support.saved_models import new_task, pack, save_line
+from support.saved_models import new_task, pack, save_line, warm_start
 from wellcar import load
 from wellcar.job.channel import Channel
 from wellcar.job.errors import UserError
@@ -73,18 +73,11 @@ def test_a_later_version_of_a_task_gets_what_the_earlier_one_did_not_fit(tmp_pat
 
 @pytest.fixture
 def warm(trained, wine, tmp_path):
-    """Start from the trained model on changed data, with the calls that a worker makes."""
+    """Start from the trained model on changed data."""
 
     def warm(change, **values):
         change(pd.read_csv(wine / "train.csv")).to_csv(tmp_path / "new.csv", index=False)
-        source = Channel("init_from", trained / "model")
-        values = inherited_values(source, tmp_path) | values
-        task = new_task(saved_task(source, tmp_path), tmp_path / "scratch", tmp_path / "new.csv", **values)
-        task.state = warm_state(task, source)
-        task.datasets()
-        model = task.model()
-        warm_weights(model, source, tmp_path)
-        return task, model.state_dict()
+        return warm_start("tabular", trained / "model", tmp_path / "new.csv", tmp_path / "scratch", **values)
 
     return warm
 

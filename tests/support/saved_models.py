@@ -12,6 +12,7 @@ from wellcar.engine.task import build_task
 from wellcar.job.channel import Channel
 from wellcar.job.values import validate
 from wellcar.model.folder import write_model
+from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
 from wellcar.tasks.catalogue import task_class
 
 LINE = """
@@ -66,6 +67,18 @@ def save_untrained(name, folder, train=None, complete=True, **values):
     model = task.model()
     write_model(folder / "model", task, model, model.state_dict(), {"val_loss": 0.25}, complete)
     return folder / "model"
+
+
+def warm_start(name, folder, train, scratch, **values):
+    """The calls that a worker makes. Returns the task and its weights."""
+    source = Channel("init_from", folder)
+    task = new_task(name, scratch, train, **inherited_values(source, scratch) | values)
+    task.folder = folder
+    task.state = warm_state(task, source)
+    task.datasets()
+    model = task.model()
+    warm_weights(model, source, scratch)
+    return task, model.state_dict()
 
 
 def save_line(folder, name="Signed", offset=1, **values):
