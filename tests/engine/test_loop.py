@@ -2,13 +2,12 @@ import io
 import math
 import os
 import shutil
-import signal
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import wellcar
+from support.callbacks import StopAt, with_callback
 from support.jobs import assert_same_weights, metric_lines
 from support.tagger import Tagger
 from support.toy import points
@@ -23,19 +22,6 @@ from wellcar.job.metric_lines import print_metrics
 
 def values(folder, name):
     return [value for found, _, value in points(folder) if found == name]
-
-
-def with_callback(callback):
-    return type("WithCallback", (Tagger,), {"callbacks": lambda self: [callback]})
-
-
-class StopAt(wellcar.Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step(self, run):
-        if run.step == self.step:
-            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def test_the_loss_is_the_mean_over_tokens_whatever_the_batch_size(session):
@@ -159,29 +145,6 @@ def test_compile_compiles_and_keeps_the_names_of_weights(train):
     compiled = train(Small, compile=True, max_steps=1)
     assert models[0].compiled
     torch.testing.assert_close(compiled.weights, train(Small, max_steps=1).weights)
-
-
-class Reads(TorchDispatchMode):
-    """Counts the operations that would make the host wait for a GPU."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "equal", "masked_select")
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("settings", [{}, {"micro_batch_size": 3, "clip_norm": 1}, {"precision": "fp16"}])
-def test_a_step_reads_no_value_from_the_device(session, settings):
-    run = session(dropout=0, **settings)
-    share, stepper = next(iter(run.state.batches)), run.state.stepper
-    with Reads() as reads:
-        loss, count = stepper.backward(share)
-        stepper.update()
-        run.state.meter.add(1, loss, count, share.samples)
-        assert reads.count == 0
-        loss.item()
-    assert reads.count == 1
 
 
 def test_weights_that_are_not_finite_are_never_saved(train, tmp_path):
@@ -332,15 +295,3 @@ def test_torchmetrics_objects_and_plain_functions_are_metrics(train):
     found = train(Scored).metrics
     assert found["val_theirs"] == pytest.approx(found["val_function"]) == train().metrics["val_token_accuracy"]
     assert "val_undefined" not in found
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
-def test_a_gpu_trains_resumes_and_saves_for_the_cpu(train, precision):
-    assert not train(with_callback(StopAt(8)), on="cuda:0", folder="run", precision=precision).complete
-    result = train(on="cuda:0", folder="run", precision=precision)
-    assert {tensor.device.type for tensor in result.weights.values()} == {"cpu"}
-    assert result.metrics["val_loss"] == pytest.approx(
-        train(on="cuda:0", precision=precision).metrics["val_loss"], rel=0.02
-    )

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from wellcar.engine import randomness
 from wellcar.engine.arrays import Arrays
-from wellcar.engine.nests import to_device
 from wellcar.engine.shared_memory import fitting_workers
+from wellcar.engine.transfer import Transfer
 from wellcar.engine.world import World
 from wellcar.job.errors import UserError
 from wellcar.job.machine import cpu_count
@@ -75,6 +75,7 @@ class DatasetBatches:
         self.piece_size = min(settings.micro_batch_size or self._largest, self._largest)
         self._dataset, self._resident, self._collate = dataset, resident, collate
         self._shuffled, self._settings, self._world = name == "train", settings, world
+        self._transfer = Transfer(world.device, settings.prefetch)
         self._workers: int | None = None
 
     def __iter__(self) -> Iterator[Share]:
@@ -100,8 +101,7 @@ class DatasetBatches:
                 pin_memory=self._world.device.type == "cuda",
                 generator=torch.Generator(),  # Or it would draw from the global one.
             )
-        for share in shares:
-            yield to_device(share, self._world.device)
+        yield from map(self._transfer, shares)
 
     def next_epoch(self) -> None:
         self.epoch, self.position = self.epoch + 1, 0

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -48,14 +49,32 @@ def describe_device(device: torch.device) -> str:
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:
-    native_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    if wanted == "bf16" and device.type == "cuda" and not native_bf16:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:  # Ampere brought bf16 and TF32.
+        return "bf16" if wanted == "auto" else wanted
+    if wanted == "bf16" and device.type == "cuda":
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Set precision to fp16 or fp32.")
-    return wanted if wanted != "auto" else "bf16" if native_bf16 else "fp32"
+    return "fp32" if wanted in ("auto", "tf32") else wanted
+
+
+@contextlib.contextmanager
+def matrix_products(precision: str) -> Iterator[None]:
+    """TF32 for the block, if that is the precision. Autocast covers only the forward pass, and this is for both.
+
+    Beside bf16 it would touch only the products that a model keeps in fp32 on purpose, such as rotary positions.
+    """
+    if precision != "tf32":
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    if precision == "fp32":
+    if precision in ("fp32", "tf32"):
         return contextlib.nullcontext()
     return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
 

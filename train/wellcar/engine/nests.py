@@ -34,10 +34,6 @@ def tensors_in(nest: Any) -> list[torch.Tensor]:
     return found
 
 
-def to_device(nest: Any, device: torch.device) -> Any:
-    return nest if device.type == "cpu" else map_tensors(nest, lambda tensor: tensor.to(device, non_blocking=True))
-
-
 def concatenate(nests: Sequence[Any]) -> Any:
     """Join nests of one shape along the first axis of their leaves. Lists of anything but tensors are leaves."""
     first = nests[0]

@@ -42,6 +42,15 @@ def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimiz
     return optimizer
 
 
+def fit_state(optimizer: torch.optim.Optimizer) -> None:
+    """Give the state its parameters' layout. A fused step walks both by address, and on the CPU it does not check."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            alike = type(value) is torch.Tensor and value.shape == parameter.shape and not value.is_sparse
+            if alike and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+
+
 class Schedule:
     """The rate follows from the step and the total alone, so a job that resumes with more epochs is reshaped."""
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from wellcar.engine.nests import map_tensors
+from wellcar.engine.optimizers import fit_state
 from wellcar.engine.task import Loss, Task
 from wellcar.engine.world import World
 from wellcar.job.errors import UserError
@@ -41,6 +42,13 @@ class Parallel:
         self.task, self.model, self.world = task, model, world
         self.sharded = world.size > 1 and task.settings.strategy == "fsdp"
         self._wrapped: Any = None
+        if task.settings.channels_last:
+            if self.sharded:
+                raise UserError("channels_last does not work with strategy fsdp, which shards only contiguous weights.")
+            # Module.to would refuse a model that also has weights of five dimensions.
+            for parameter in model.parameters():
+                if parameter.ndim == 4:
+                    parameter.data = parameter.data.to(memory_format=torch.channels_last)
         if self.sharded:
             self._wrapped = _shard(_Objective(task, model), world)
         elif world.size > 1:
@@ -99,6 +107,7 @@ class Parallel:
             for old, new in zip(outline["param_groups"], optimizer.param_groups, strict=True)
         ]
         optimizer.load_state_dict({"state": state, "param_groups": groups})
+        fit_state(optimizer)
 
     def _outline(self, nest: Any) -> Any:
         """On rank 0 the nest itself; on the others, the same with only the shapes of its tensors."""

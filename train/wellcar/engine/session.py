@@ -12,7 +12,7 @@ from wellcar.engine.batches import Batches
 from wellcar.engine.best import Best, check_monitor
 from wellcar.engine.callbacks import Callback
 from wellcar.engine.checkpoints import Checkpoints
-from wellcar.engine.device import describe_device
+from wellcar.engine.device import describe_device, matrix_products
 from wellcar.engine.length import Length, describe_epochs
 from wellcar.engine.loop import Loop
 from wellcar.engine.meter import Meter
@@ -101,7 +101,7 @@ class Session:
     def run(self, export: Callable[[Result], None]) -> Result:
         """Rank 0 calls `export`, also after a stop, while the others wait. Then `stop_signal` says what stopped it."""
         state, loop = self.state, self.loop
-        with loop.stop.listening():
+        with loop.stop.listening(), matrix_products(state.stepper.precision):
             loop.heartbeat.beat(Phase.JOINING_OTHER_RANKS)
             state.world.barrier()
             loop.heartbeat.step = state.step

@@ -35,8 +35,8 @@ class RecipeSettings(Model):
         "auto", description="Whether lower or higher is better. `auto` tells from the metric's name."
     )
     patience: int = Field(0, ge=0, description="Stop after this many epochs without a better `monitor`. 0 never stops.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        "auto", description="Autocast type. `auto` is bf16 on a GPU that has it, else fp32."
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = Field(
+        "auto", description="Of the arithmetic. `auto` is bf16, and `tf32` is TF32, on a GPU that has it; else fp32."
     )
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the split and the order of samples.")
 
@@ -73,6 +73,8 @@ class RunSettings(Model):
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = Field(
         "default", description="The `mode` of `torch.compile`."
     )
+    channels_last: bool = Field(False, description="Keep convolutions' weights in the channels-last layout.")
+    prefetch: bool = Field(False, description="Pin each batch, and copy it to the GPU while the last step still runs.")
     micro_batch_size: int | None = Field(
         None, ge=1, description="Most samples in one forward pass. Default: as many as fit in memory."
     )

@@ -12,19 +12,22 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from wellcar.engine import randomness
 from wellcar.engine.batches import Piece, Share
-from wellcar.engine.nests import map_tensors, tensors_in, to_device
+from wellcar.engine.nests import map_tensors, tensors_in
 from wellcar.engine.shared_memory import fitting_workers
+from wellcar.engine.transfer import Transfer
 from wellcar.engine.world import World
 from wellcar.job.errors import UserError
+from wellcar.job.settings import Settings
 
 
 class LoaderBatches:
     steps: int | None
     batch_size: int | None
 
-    def __init__(self, loader: Iterable[Any], world: World, piece_size: int | None) -> None:
+    def __init__(self, loader: Iterable[Any], settings: Settings, world: World) -> None:
         self._loader: Any = _with_safe_workers(loader, world)
-        self._world, self._piece_size = world, piece_size
+        self._world, self._piece_size = world, settings.micro_batch_size
+        self._transfer = Transfer(world.device, settings.prefetch)
         try:
             self.steps = len(self._loader)
         except TypeError:
@@ -98,7 +101,7 @@ class LoaderBatches:
             got = f"{len(batch)} items" if isinstance(batch, list | tuple) else f"a {type(batch).__name__}"
             raise UserError(f"The loader must yield (features, target), but gave {got}. For other batches, see Task.")
         size, limit = _size(batch), self._piece_size
-        batch = to_device(batch, self._world.device)
+        batch = self._transfer(batch)
         if not limit or size <= limit:
             return Share([Piece(batch, size)], size * self._world.size)
         pieces = [Piece(_rows(batch, start, limit), min(limit, size - start)) for start in range(0, size, limit)]

@@ -17,6 +17,7 @@ from wellcar.engine import randomness
 from wellcar.engine.callbacks import Callback
 from wellcar.engine.checkpoints import Checkpoints
 from wellcar.engine.device import choose_device
+from wellcar.engine.optimizers import fit_state
 from wellcar.engine.parallel import Parallel
 from wellcar.engine.session import Result, Session, Surroundings
 from wellcar.engine.task import Metric
@@ -184,7 +185,8 @@ class Trainer:
             task.loss_func.to(world.device)  # Its class weights.
         if optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # This moves its state to its parameters' device.
-        sets = {name: LoaderBatches(loader, world, settings.micro_batch_size) for name, loader in loaders.items()}
+            fit_state(optimizer)
+        sets = {name: LoaderBatches(loader, settings, world) for name, loader in loaders.items()}
         callbacks = [*self._callbacks, *task.callbacks(), *(watch_callbacks(settings, journal) if journal else ())]
         session = Session(parallel, optimizer, sets, callbacks, around, keep_best=False)
         checkpoint = around.checkpoints.newest() if around.checkpoints and world.leads else None

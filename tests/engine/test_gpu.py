@@ -1,0 +1,97 @@
+"""What only a GPU can show. `make gpu` runs these with few packages beside torch, so import no others here."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import wellcar
+from support.callbacks import StopAt, with_callback
+from support.convolutions import train_convolutions
+from support.jobs import free_port, weights
+from support.tagger import Tagger
+from wellcar.engine.transfer import Transfer
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+GPU = "cuda:0"
+
+
+def assert_alike(first, second):
+    """A GPU's sums come in no fixed order, and its convolutions are TF32."""
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32", "tf32", "fp16"])
+def test_it_trains_resumes_and_saves_for_the_cpu(train, precision):
+    assert not train(with_callback(StopAt(8)), on=GPU, folder="run", precision=precision).complete
+    result = train(on=GPU, folder="run", precision=precision)
+    assert {tensor.device.type for tensor in result.weights.values()} == {"cpu"}
+    whole = train(on=GPU, precision=precision)
+    assert result.metrics["val_loss"] == pytest.approx(whole.metrics["val_loss"], rel=0.02)
+
+
+@pytest.mark.parametrize("settings", [{}, {"prefetch": True}, {"precision": "fp16", "clip_norm": 1}])
+def test_no_step_waits_for_the_gpu(session, settings):
+    run = session(on=GPU, workers=0, **settings)
+    shares, stepper = iter(run.state.batches), run.state.stepper
+    assert stepper.optimizer.defaults["fused"]
+    try:
+        for step in range(1, 4):
+            share = next(shares)
+            run.state.meter.add(step, *stepper.backward(share), share.samples)
+            stepper.update()
+            torch.cuda.set_sync_debug_mode("error")  # The first step makes the optimizer's state.
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_prefetched_batches_arrive_whole_while_the_gpu_is_busy():
+    transfer, busy, sums = Transfer(torch.device(GPU), prefetch=True), torch.ones(2048, 2048, device=GPU), []
+    for number in range(30):
+        batch = transfer({"plain": torch.full((1 << 20,), number), "expanded": torch.tensor([number]).expand(4)})
+        for _ in range(5):
+            busy @ busy
+        sums.append(batch["plain"].sum() + batch["expanded"].sum())
+    assert torch.stack(sums).tolist() == [number * ((1 << 20) + 4) for number in range(30)]
+
+
+def test_arrays_that_fit_live_on_the_gpu():
+    resident = wellcar.Arrays({"x": torch.arange(10)}, rows=[7, 8]).resident(torch.device(GPU), 1)
+    assert (str(resident.columns["x"].device), resident.columns["x"].tolist()) == (GPU, [7, 8])
+
+
+def test_prefetch_and_channels_last_resume_to_the_usual_weights(tmp_path):
+    fast = {"prefetch": True, "channels_last": True, "checkpoint_dir": tmp_path}
+    train_convolutions(GPU, callbacks=[StopAt(8)], **fast)
+    assert_alike(train_convolutions(GPU, **fast), train_convolutions(GPU))
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune-no-cudagraphs"])
+def test_compiling_gives_the_usual_weights(mode):
+    assert_alike(train_convolutions(GPU, compile=True, compile_mode=mode), train_convolutions(GPU))
+
+
+def test_a_batch_that_the_gpu_cannot_hold_is_split(train, capsys):
+    class Greedy(Tagger):
+        def loss(self, model, batch):
+            torch.empty(2**45 * (len(batch["ids"]) > 3), dtype=torch.uint8, device=GPU)
+            return super().loss(model, batch)
+
+    assert train(Greedy, on=GPU, epochs=1).complete
+    assert "in pieces of 2" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+def test_two_gpus_over_nccl_give_the_weights_of_one(tmp_path):
+    program = "from support.convolutions import *; train_convolutions('cuda', model_dir='model')"
+    shared = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "WORLD_SIZE": "2", "NCCL_SOCKET_IFNAME": "lo"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    # Both ranks see the same batches, so their mean gradient is one rank's.
+    environments = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    setup = "import os, torch; torch.cuda.set_device(int(os.environ['LOCAL_RANK'])); "
+    ranks = [subprocess.Popen([sys.executable, "-c", setup + program], cwd=tmp_path, env=env) for env in environments]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    alone = dict(train_convolutions(GPU).cpu().state_dict())
+    torch.testing.assert_close(weights(tmp_path / "model"), alone, rtol=0, atol=5e-3)

@@ -1,0 +1,38 @@
+"""Move batches from the host to the device."""
+
+from typing import Any
+
+import torch
+
+from wellcar.engine.nests import map_tensors
+
+
+class Transfer:
+    def __init__(self, device: torch.device, prefetch: bool) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if prefetch and device.type == "cuda" else None
+
+    def __call__(self, batch: Any) -> Any:
+        if self._device.type == "cpu":
+            return batch
+        return map_tensors(batch, self._copy_aside if self._stream else self._copy)
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._device, non_blocking=True)
+
+    def _copy_aside(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The host is ahead of the GPU, since no step waits for it. So this copy runs while the last step still does.
+
+        Nothing is loaded early for that, and the random numbers are drawn in the same order as without it.
+        """
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
+            return self._copy(tensor)
+        assert self._stream
+        computing = torch.cuda.current_stream(self._device)
+        # Pinning keeps strides, and fails on an expanded tensor's.
+        pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+        with torch.cuda.stream(self._stream):
+            moved = self._copy(pinned)
+        computing.wait_stream(self._stream)
+        moved.record_stream(computing)  # Or the next copy could be given this memory while the step still reads it.
+        return moved
