@@ -4,11 +4,12 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock"
 CLIENTS_LOCK := tests/image/requirements-clients.txt
+PEERS_LOCK := benchmarks/speed/requirements-peers.txt
 
 # uv installs no bytecode. If Python may not cache any, each of the tests' processes compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint image lock
+.PHONY: help demo test lint benchmark gpu image lock
 
 help:  ## list the targets
 	@sed -n -E 's/^([a-z]+):.*## (.*)/make \1: \2/p' Makefile
@@ -25,6 +26,13 @@ lint: .venv/dev.installed  ## check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+benchmark: .venv/dev.installed .venv/peers/installed  ## measure speed against other trainers; docs/speed.md has the options
+	$(BIN)/python benchmarks/speed $(ARGS)
+
+gpu: .venv/gpu/installed  ## run the GPU's tests and its benchmark, on the torch that PYTHON has if it has one
+	.venv/gpu/bin/python -m pytest -m gpu tests/engine/test_gpu.py
+	.venv/gpu/bin/python benchmarks/gpu.py $(ARGS)
+
 image:  ## build wellcar:latest; docs/image.md has the options
 	container/build.sh $(ARGS)
 
@@ -33,6 +41,8 @@ lock: | $(UV)  ## bring the locks in line with pyproject.toml; ARGS=--upgrade mo
 	$(COMPILE) pyproject.toml --extra all --extra submit --group dev --output-file requirements-dev.txt $(ARGS)
 	$(COMPILE) pyproject.toml --extra all --constraints requirements-dev.txt --output-file requirements.txt
 	printf 'awscli\nsagemaker-train\n' | $(COMPILE) - --output-file $(CLIENTS_LOCK) $(ARGS)
+	printf 'accelerate\nlightning\nmlflow-skinny\npytorch-ignite\ntransformers\n' | \
+		$(COMPILE) - --constraints requirements-dev.txt --output-file $(PEERS_LOCK) $(ARGS)
 
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -49,7 +59,18 @@ $(UV):
 	@touch $@
 
 # Clients that the image tests drive and that cannot share our environment: SageMaker's SDK v3 and the AWS CLI.
-.venv/clients/installed: $(CLIENTS_LOCK) | $(UV)
+.venv/clients/installed: $(CLIENTS_LOCK)
+# The trainers that wellcar is measured against, on the same torch.
+.venv/peers/installed: $(PEERS_LOCK)
+.venv/clients/installed .venv/peers/installed: | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(UV) pip install --quiet --python $(@D)/bin/python --requirements $<
+	$(UV) pip install --quiet --python $(@D)/bin/python --requirements $^
+	@touch $@
+
+# A GPU is paid for by the minute, so this installs no tracker, and no torch where there is one.
+.venv/gpu/installed: pyproject.toml
+	$(PYTHON) -m venv --system-site-packages $(@D)
+	$(@D)/bin/python -m pip install --quiet 'torch>=2.11' numpy psutil pyarrow 'pydantic>=2.9' pyyaml rich \
+		hypothesis pytest pytest-timeout pytest-xdist
+	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
 	@touch $@

@@ -1,0 +1,46 @@
+"""wellcar's side: tasks with the stopwatch in their models."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+import wellcar
+import workloads
+from wellcar.tasks.image.task import ImageTask
+from wellcar.tasks.text.task import TextTask
+
+
+class Mlp(wellcar.Task):
+    def model(self) -> nn.Module:
+        return workloads.mlp()
+
+    def dataset(self, channel: wellcar.Channel) -> wellcar.Arrays:
+        return wellcar.Arrays(dict(zip(("features", "target"), workloads.fashion(), strict=True)))
+
+    def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
+        return nn.functional.cross_entropy(model(batch["features"]), batch["target"])
+
+
+class Wide(wellcar.Task):
+    class Settings(wellcar.Settings):
+        megabytes: int = 400
+
+    def model(self) -> nn.Module:
+        return workloads.wide(self.settings.megabytes)
+
+    def dataset(self, channel: wellcar.Channel) -> wellcar.Arrays:
+        return wellcar.Arrays({"value": torch.rand(100_000, 1)})
+
+    def loss(self, model: Any, batch: Any) -> torch.Tensor:
+        return model(batch["value"].expand(-1, model[0].in_features)).square().mean()
+
+
+class Image(ImageTask):
+    def model(self) -> nn.Module:
+        return workloads.timed(super().model())
+
+
+class Text(TextTask):
+    def model(self) -> nn.Module:
+        return workloads.timed(super().model())

@@ -1,0 +1,115 @@
+"""Seconds that are paid for without training: starting, reading a table, saving and ending."""
+
+import itertools
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+
+from bench import HERE, Bench, Finished, Verdict, ratios, show, wellcar
+from generated import write_table
+from wellcar.journal.reader import history
+
+BARE = """
+import time, torch
+model = torch.nn.Linear(8, 2)
+optimizer = torch.optim.Adam(model.parameters())
+model(torch.ones(64, 8)).sum().backward()
+optimizer.step()
+print(time.time())
+"""
+READ_CSV = "import sys, time, pyarrow.csv; pyarrow.csv.read_csv(sys.argv[1]); print(time.time())"
+
+
+def start(bench: Bench) -> list[Verdict]:
+    table = write_table(bench.work / "small.csv", rows=2000)
+
+    def ours() -> float:
+        with bench.run(*wellcar(train=table, target="label", max_steps=1)) as job:
+            return _step_times(job)[0] - job.started
+
+    found = bench.interleave({"a bare script": partial(_until_printed, bench, BARE), "wellcar": ours})
+    show(found, "from process start to first step", "seconds", 2)
+    return [Verdict("start to first step, against a bare script", ratios(*[*found.values()][::-1]), 1.5, False)]
+
+
+def end(bench: Bench) -> list[Verdict]:
+    job = {"train": write_table(bench.work / "medium.csv", rows=20_000), "target": "label", "patience": 0}
+    with bench.run(*wellcar(**job, max_steps=2000)) as trial:
+        times = _step_times(trial)
+    steps = round(bench.scaled(60) * 2000 / (times[-1] - times[0]))
+
+    def ours() -> float:
+        with bench.run(*wellcar(**job, max_steps=steps - steps % 10)) as run:
+            times = _step_times(run)
+            if "has not confirmed" in run.output:
+                sys.exit(run.output)
+            print(f"{steps:,} steps in {times[-1] - times[0]:.0f} s", file=sys.stderr)
+            return run.ended - times[-1]
+
+    return [Verdict("last step to exit, after a minute", bench.interleave({"end": ours})["end"], 3, False, " s")]
+
+
+def answers(bench: Bench) -> list[Verdict]:
+    def seconds(*command: object, expect: int) -> float:
+        with bench.run(*command, expect=expect) as run:
+            return run.ended - run.started
+
+    typo = wellcar(train=write_table(bench.work / "small.csv", rows=2000), target="label", hiden=8)
+    found = bench.interleave(
+        {
+            "`wellcar --help`": partial(seconds, sys.executable, "-m", "wellcar", "--help", expect=0),
+            "a misspelt setting": partial(seconds, *typo, expect=2),
+        }
+    )
+    return [Verdict(name, values, 0.5, False, " s") for name, values in found.items()]
+
+
+def checkpoint(bench: Bench) -> list[Verdict]:
+    megabytes, every = bench.scaled(400), 40
+    job = {"task": f"{HERE / 'jobs.py'}:Wide", "train": HERE / "jobs.py", "megabytes": megabytes, "optimizer": "adam"}
+    job |= {"lr": 1e-6, "checkpoint_every": every, "max_steps": 4 * every + 1, "trackers": "none"}
+
+    def saving() -> float:
+        with bench.run(sys.executable, HERE / "loops.py", "save", megabytes, OMP_NUM_THREADS="1") as run:
+            return statistics.median(map(float, run.output.split()[1:]))
+
+    def ours() -> float:
+        """How much longer than usual a step takes when a checkpoint follows it."""
+        with bench.run(*wellcar(**job), steps=4 * every + 1, OMP_NUM_THREADS="1") as run:
+            gaps = [later - earlier for earlier, later in itertools.pairwise(run.times())]
+        return statistics.median(gaps[2 * every - 1 :: every]) - statistics.median(gaps)
+
+    found = bench.interleave({"`torch.save`": saving, "wellcar": ours})
+    show(found, f"a checkpoint of {megabytes} MB", "seconds", 3)
+    return [
+        Verdict("standing still for a checkpoint, against `torch.save`", ratios(*[*found.values()][::-1]), 1 / 3, False)
+    ]
+
+
+def large_csv(bench: Bench) -> list[Verdict]:
+    megabytes, peaks = bench.scaled(1000), []
+    table = write_table(bench.work / "large.csv", megabytes=megabytes)
+
+    def ours() -> float:
+        with bench.run(*wellcar(train=table, target="label", max_steps=1), watch=True) as job:
+            peaks.append(job.megabytes / 1000)
+            return _step_times(job)[0] - job.started
+
+    found = bench.interleave({"`read_csv`": partial(_until_printed, bench, READ_CSV, table), "wellcar": ours})
+    table.unlink()
+    show(found, f"a CSV of {megabytes:,} MB", "seconds", 1)
+    return [
+        Verdict("large CSV to first step, against `read_csv`", ratios(*[*found.values()][::-1]), 4, False),
+        Verdict("large CSV, peak memory of all processes", peaks, 1.5, False, " GB"),
+    ]
+
+
+def _until_printed(bench: Bench, program: str, *arguments: Path) -> float:
+    with bench.run(sys.executable, "-c", program, *arguments) as run:
+        return float(run.output.split()[-1]) - run.started
+
+
+def _step_times(job: Finished) -> list[float]:
+    events = history(job.folder / "outputs/latest/journal.jsonl")
+    return [item["time"] / 1000 for item in events if item.get("scope") == "step"]
