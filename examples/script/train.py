@@ -1,5 +1,8 @@
 """An ordinary SageMaker script, which imports nothing of wellcar. It reads CSV files whose last column is the class.
 
+Its SM_* variables need wellcar's `aws` extra, on Linux. The data is Forina and others' wines (UCI, CC BY 4.0).
+
+python -c "from sklearn.datasets import load_wine; load_wine(as_frame=True).frame.to_csv('wine.csv', index=False)"
 wellcar train --script train.py --train wine.csv --epochs 30 -- --checkpoints {checkpoint_dir}
 """
 
