@@ -2,25 +2,26 @@
 
 import os
 import socket
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from wellcar.job import console
 from wellcar.job.errors import UserError
 from wellcar.model.command import MODEL_HELP, SETTINGS_HELP, Parser, workspace
 from wellcar.model.description import open_model
+from wellcar.platforms import hosting
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser("serve", "Answer GET /ping and POST /invocations, as SageMaker expects.", SETTINGS_HELP)
     parser.add_argument("model_dir", metavar="MODEL", nargs="?", help=f"{MODEL_HELP}. Default: the platform's")
     parser.option("host", help="the address to listen on. Default: 127.0.0.1, or every address on a platform")
-    parser.option("port", type=int, default=os.environ.get("SAGEMAKER_BIND_TO_PORT", "8080"), help="default: 8080")
-    parser.option("max_request_mb", type=float, default=_platform_limit(os.environ), help="default: 25")
+    parser.option("port", type=int, default=hosting.port(os.environ), help="default: 8080")
+    parser.option("max_request_mb", type=float, default=hosting.max_request_mb(os.environ), help="default: 25")
     options, values = parser.parse_with_settings(argv)
     if not options.max_request_mb > 0:
         parser.error("--max_request_mb must be above 0")
-    location = options.model_dir or _platform_model(os.environ)
+    if not (location := options.model_dir or hosting.model_folder(os.environ)):
+        raise UserError("Name the model to serve, as in: wellcar serve outputs/latest/model")
     host = options.host or ("127.0.0.1" if options.model_dir else "0.0.0.0")
     with workspace() as scratch, _bind(host, options.port) as listener:
         saved = open_model(location, scratch)
@@ -44,20 +45,6 @@ def main(argv: Sequence[str]) -> int:
         console.say(f"Serving {location} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         uvicorn.Server(config).run([listener])
     return 0
-
-
-def _platform_model(environ: Mapping[str, str]) -> str:
-    """A platform mounts the model, and starts `serve` with no argument."""
-    folder = environ.get("AZUREML_MODEL_DIR") or str(Path(environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), "model"))
-    if not os.path.isdir(folder):
-        raise UserError("Name the model to serve, as in: wellcar serve outputs/latest/model")
-    return folder
-
-
-def _platform_limit(environ: Mapping[str, str]) -> str:
-    """Batch transform says how large its requests are, and 0 for no limit."""
-    limit = environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", "25")
-    return "1024" if limit == "0" else limit
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,0 +1,20 @@
+"""What a platform tells a model server. It mounts the model, and starts `serve` with no argument."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def model_folder(environ: Mapping[str, str]) -> str | None:
+    folder = environ.get("AZUREML_MODEL_DIR") or str(Path(environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), "model"))
+    return folder if os.path.isdir(folder) else None
+
+
+def port(environ: Mapping[str, str]) -> str:
+    return environ.get("SAGEMAKER_BIND_TO_PORT", "8080")
+
+
+def max_request_mb(environ: Mapping[str, str]) -> str:
+    """Batch transform says how large its requests are, and 0 for no limit."""
+    limit = environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", "25")
+    return "1024" if limit == "0" else limit
