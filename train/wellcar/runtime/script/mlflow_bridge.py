@@ -18,10 +18,12 @@ from typing import Any
 from wellcar.job import console
 from wellcar.runtime.script.mlflow_steps import Steps
 from wellcar.tracking.mlflow_client import DATABASE
+from wellcar.tracking.mlflow_parent import PARENT_TAG
 from wellcar.tracking.receipt import read_receipt, receipt_path
 from wellcar.tracking.user_log import log
 
-_PARENT = "mlflow.parentRunId"
+VARIABLE = "WELLCAR_MLFLOW"
+OF_ONE_SERVER = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
 _SERVER_SECONDS = 60
 _EMBEDDED_SECONDS = 600
 _STEPS = Steps()
@@ -64,8 +66,8 @@ class Bridge:
             home = found.experiment_id if found else client.create_experiment("job", (self._spare / "run").as_uri())
             self.run_id = original(client, home).info.run_id
         run, name = client.get_run(self.run_id), run_name or tags.get("mlflow.runName")
-        if _PARENT in tags or (name and self._name and name != self._name):
-            return original(client, run.info.experiment_id, start_time, {_PARENT: self.run_id, **tags}, run_name)
+        if PARENT_TAG in tags or (name and self._name and name != self._name):
+            return original(client, run.info.experiment_id, start_time, {PARENT_TAG: self.run_id, **tags}, run_name)
         self._name = self._name or name
         _log(tags={name: value for name, value in tags.items() if not name.startswith("mlflow.")})
         return run
@@ -91,7 +93,7 @@ class Bridge:
         import mlflow
 
         self._spare.mkdir(exist_ok=True)
-        for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):
+        for name in OF_ONE_SERVER:
             os.environ.pop(name, None)
         mlflow.set_tracking_uri(uri := f"sqlite:///{self._spare / DATABASE}")
         return uri
@@ -99,7 +101,7 @@ class Bridge:
 
 def join(client_class: Any) -> None:
     """Change MLflow's TrackingServiceClient, through which both `mlflow.log_*` and MlflowClient go."""
-    bridge = Bridge(**json.loads(os.environ["WELLCAR_MLFLOW"]))
+    bridge = Bridge(**json.loads(os.environ[VARIABLE]))
     # The image has sagemaker-mlflow, which warns on every request to any other server.
     logging.getLogger("mlflow.tracking.request_header.registry").setLevel(logging.ERROR)
     start, create = client_class.__init__, client_class.create_run

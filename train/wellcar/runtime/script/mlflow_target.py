@@ -6,13 +6,12 @@ from pathlib import Path
 
 from wellcar.job.job import Job
 from wellcar.journal.facts import Facts
+from wellcar.runtime.script.mlflow_bridge import OF_ONE_SERVER, VARIABLE
 from wellcar.tracking.mlflow_client import DATABASE
 from wellcar.tracking.plan import mlflow_uri
 
-VARIABLE = "WELLCAR_MLFLOW"
 # For a job that has no MLflow, or whose server does not answer. It is inside the output folder.
 SPARE = "script-mlflow"
-_OF_ONE_SERVER = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
 
 
 def mlflow_variables(job: Job, journal: Path | None) -> dict[str, str | None]:
@@ -20,7 +19,7 @@ def mlflow_variables(job: Job, journal: Path | None) -> dict[str, str | None]:
     offered, server = os.environ.get("MLFLOW_TRACKING_URI"), mlflow_uri(job.settings)
     variables: dict[str, str | None] = {"MLFLOW_TRACKING_URI": server, VARIABLE: None}
     if offered and job.settings.mlflow_uri not in (None, offered):
-        variables |= dict.fromkeys(_OF_ONE_SERVER + ("MLFLOW_TRACKING_TOKEN",) * offered.startswith("azureml:"))
+        variables |= dict.fromkeys(OF_ONE_SERVER + ("MLFLOW_TRACKING_TOKEN",) * offered.startswith("azureml:"))
     if journal is None:
         return variables | {"MLFLOW_TRACKING_URI": server or f"sqlite:///{job.scratch}/mlflow-{os.environ['RANK']}.db"}
     start = Facts().read(journal).starts[-1]
@@ -32,7 +31,7 @@ def mlflow_variables(job: Job, journal: Path | None) -> dict[str, str | None]:
         folder = (
             (journal.parent.resolve() / planned["mlflow"]["store"]).resolve() if tracker else journal.parent / SPARE
         )
-        variables |= dict.fromkeys(() if job.settings.mlflow_run_id else _OF_ONE_SERVER)
+        variables |= dict.fromkeys(() if job.settings.mlflow_run_id else OF_ONE_SERVER)
         server = f"sqlite:///{folder / DATABASE}"
     folders = {"output": str(journal.parent), "spare": str(journal.parent / SPARE)}
     target = {"uri": server, "tracker": tracker, "attempt": start["time"], **folders}
