@@ -18,6 +18,11 @@ def is_s3(location: str) -> bool:
     return location.startswith("s3://")
 
 
+def split_url(url: str) -> tuple[str, str]:
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
 @dataclass(frozen=True)
 class S3Store:
     location: str
@@ -26,7 +31,7 @@ class S3Store:
         return S3Store(f"{self.location}/{name}")
 
     def names(self) -> list[str]:
-        bucket, prefix = _split(self.location + "/")
+        bucket, prefix = split_url(self.location + "/")
         with _client(self.location) as s3:
             pages = list(s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"))
         keys = [item["Key"] for page in pages for item in page.get("Contents", [])]
@@ -39,7 +44,7 @@ class S3Store:
         url = f"{self.location}/{name}"
         with tempfile.TemporaryFile() as file:
             with _client(url) as s3:
-                s3.download_fileobj(*_split(url), file)
+                s3.download_fileobj(*split_url(url), file)
             file.seek(0)
             yield file
 
@@ -50,17 +55,17 @@ class S3Store:
             yield file
             file.seek(0)
             with _client(url) as s3:
-                s3.upload_fileobj(file, *_split(url))
+                s3.upload_fileobj(file, *split_url(url))
 
     def delete(self, name: str) -> None:
-        bucket, key = _split(f"{self.location}/{name}")
+        bucket, key = split_url(f"{self.location}/{name}")
         with _client(self.location) as s3:
             s3.delete_object(Bucket=bucket, Key=key)
 
 
 def list_objects(url: str) -> dict[str, str]:
     """The one object that `url` names, or all below it: each one's relative path, and its own URL."""
-    bucket, key = _split(url)
+    bucket, key = split_url(url)
     folder = key.rstrip("/") + "/" if key else ""
     with _client(url) as s3:
         pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
@@ -79,7 +84,7 @@ def download(url: str, folder: Path) -> Path:
     def fetch(path: str, source: str) -> None:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         with _client(source) as s3:
-            s3.download_file(*_split(source), str(folder / path))
+            s3.download_file(*split_url(source), str(folder / path))
 
     pool = ThreadPoolExecutor(8)
     try:
@@ -94,11 +99,6 @@ def download(url: str, folder: Path) -> Path:
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     return folder / next(iter(objects)) if list(objects.values()) == [url] else folder
-
-
-def _split(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return bucket, key
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from wellcar.job.console import say
 from wellcar.job.errors import JobError, UserError, require
 from wellcar.job.settings import Settings
 from wellcar.job.values import canonical, validate
+from wellcar.storage.s3 import is_s3
 from wellcar.submit.files import data_files, snapshot
 from wellcar.submit.plan import Outcome, Plan, say_folders_left_out
 from wellcar.submit.sections import AzureMLSection, merged
@@ -132,7 +133,7 @@ def command(plan: Plan[AzureMLSection], places: Mapping[str, str], checkpoints: 
 
 def mounted(plan: Plan[AzureMLSection]) -> dict[str, Path | str]:
     """The inputs that AzureML brings. The job reads S3 by itself."""
-    return {name: source for name, source in plan.inputs.items() if not str(source).startswith("s3://")}
+    return {name: source for name, source in plan.inputs.items() if not is_s3(str(source))}
 
 
 def checkpoint_uri(plan: Plan[AzureMLSection]) -> str:

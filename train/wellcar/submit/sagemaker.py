@@ -19,6 +19,7 @@ from wellcar.job.errors import JobError, UserError
 from wellcar.job.script_settings import is_reserved, read_words
 from wellcar.job.settings import affects_result
 from wellcar.job.values import canonical, merge
+from wellcar.storage.s3 import split_url
 from wellcar.submit import cloudwatch, limits
 from wellcar.submit.files import data_files
 from wellcar.submit.plan import Outcome, Plan, as_text, say_folders_left_out
@@ -158,7 +159,7 @@ def check_prefixes(session: Any, plan: Plan[SageMakerSection]) -> None:
     """SageMaker takes every key that starts with a channel's URI, so `train` would bring `train_old/` too."""
     s3 = session.client("s3")
     for name, uri in plan.channels.items():
-        bucket, _, key = str(uri).removeprefix("s3://").partition("/")
+        bucket, key = split_url(str(uri))
         if isinstance(uri, Path) or not key or key.endswith("/"):
             continue
         try:
@@ -178,7 +179,7 @@ def check_prefixes(session: Any, plan: Plan[SageMakerSection]) -> None:
 def upload(session: Any, uploads: list[Upload]) -> None:
     s3 = session.client("s3")
     for item in uploads:
-        bucket, _, prefix = item.prefix.removeprefix("s3://").partition("/")
+        bucket, prefix = split_url(item.prefix)
         try:
             _upload_missing(s3, bucket, prefix, item.files)
         except (Boto3Error, BotoCoreError, ClientError) as error:

@@ -14,10 +14,13 @@ from wellcar.job.script_settings import is_reserved, read_words
 from wellcar.job.settings import Settings
 from wellcar.job.values import canonical, validate
 from wellcar.model.description import saved_task
+from wellcar.storage.s3 import is_s3
 from wellcar.submit.sections import Section
 from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_file
 from wellcar.tasks.detect import detect_task
 from wellcar.tracking.plan import tracker_names
+
+FOLDER_SETTINGS = ("output_dir", "model_dir", "checkpoint_dir")
 
 
 def built_in_names() -> set[str]:
@@ -34,9 +37,9 @@ def check_settings(values: Mapping[str, Any], channels: Mapping[str, Path | str]
     else:
         settings = _for_a_task(values, channels)
     tracker_names(settings.trackers or ())
-    for name in ("output_dir", "model_dir", "checkpoint_dir"):
+    for name in FOLDER_SETTINGS:
         place, in_s3 = getattr(settings, name) or "", name == "checkpoint_dir"
-        if "://" in place and not (in_s3 and place.startswith("s3://")):
+        if "://" in place and not (in_s3 and is_s3(place)):
             other = " or an s3:// prefix. For a cloud's own storage, pass --set checkpoints=URI" if in_s3 else ""
             raise UserError(f"{name} is {place}, but it must be a folder{other}.")
     return settings
