@@ -50,6 +50,16 @@ def test_a_plain_file_of_settings_has_paths_relative_to_itself(tmp_path):
     }
 
 
+def test_a_models_folder_is_found_beside_the_file_from_anywhere(tmp_path, monkeypatch):
+    (tmp_path / "base").mkdir()
+    assert load(tmp_path, "model: ./base\n").values["model"] == f"{tmp_path}/base"
+    assert load(tmp_path, "model: base\n").values["model"] == "base"
+    assert load(tmp_path, "model: ./base\nscript: train.py\n").values["model"] == "./base"
+    # So that moving the project keeps the job's fingerprint.
+    monkeypatch.chdir(tmp_path)
+    assert load(tmp_path, "model: ./base\n").values["model"] == "./base"
+
+
 def test_sections_keep_their_types(tmp_path):
     file = load(tmp_path, "settings: {}\nsweep: {space: {lr: [1e-4, 007, no]}}\n")
     assert file.sections == {"sweep": {"space": {"lr": [1e-4, "007", "no"]}}}

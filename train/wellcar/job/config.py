@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -71,7 +72,14 @@ def read_job_file(path: str | Path) -> JobFile:
         if not isinstance(location, str) or not location:
             raise UserError(f"{path}: channel {name!r} must be one path or s3:// prefix.")
     named = {name: _beside(path, location) for name, location in channels.items()}
-    return JobFile(path, {name: _anchored(path, name, value, named) for name, value in values.items()}, named, sections)
+    values = {name: _anchored(path, name, value, named) for name, value in values.items()}
+    if isinstance(model := values.get("model"), str) and not values.get("script"):
+        values["model"] = _anchored_model(path, model)
+    return JobFile(path, values, named, sections)
+
+
+def is_uri(location: str) -> bool:
+    return bool(re.match(r"[a-z][a-z0-9]+:", location))
 
 
 class _Loader(yaml.SafeLoader):
@@ -177,5 +185,13 @@ def _anchored(file: Path, name: str, value: Any, channels: dict[str, str]) -> An
     return _beside(file, value) if key in PATH_SETTINGS else value
 
 
+def _anchored_model(file: Path, model: str) -> str:
+    """Other spellings may be a hub's names. The text is in the fingerprint, so it changes only if it must."""
+    if not model.startswith(("./", "../")):
+        return model
+    beside = os.path.realpath(file.parent / model)
+    return _beside(file, model) if os.path.exists(beside) and beside != os.path.realpath(model) else model
+
+
 def _beside(file: Path, location: str) -> str:
-    return location if re.match(r"[a-z][a-z0-9]+:", location) else str(file.parent / Path(location).expanduser())
+    return location if is_uri(location) else str(file.parent / Path(location).expanduser())

@@ -1,6 +1,7 @@
 """A job file with its overrides, checked and sorted by how each part travels: the same for every platform."""
 
 import json
+import os
 import re
 import time
 import uuid
@@ -12,17 +13,17 @@ from typing import Any, Generic
 from wellcar.job import secrets
 from wellcar.job.arguments import Arguments
 from wellcar.job.channel import Channel
-from wellcar.job.config import read_job_file
+from wellcar.job.config import is_uri, read_job_file
 from wellcar.job.console import say
 from wellcar.job.errors import UserError
 from wellcar.job.values import canonical, merge
 from wellcar.storage.archive import is_archive
+from wellcar.storage.s3 import is_s3
 from wellcar.submit.files import Code, find_code, with_trackers
 from wellcar.submit.sections import S, Section, merged, read_section
-from wellcar.submit.settings_check import check_for_section_keys, check_settings
+from wellcar.submit.settings_check import FOLDER_SETTINGS, check_for_section_keys, check_settings
 
 _MAIN_CHANNELS = ("train", "validation", "test")
-_FOLDERS = ("output_dir", "model_dir", "checkpoint_dir")
 # Settings that can name a local file or folder, and the input that carries it. A `model` channel means a warm start.
 _CARRIED = {"init_from": "init_from", "resume_from": "resume_from", "model": "pretrained", "source_dir": "source_dir"}
 
@@ -109,8 +110,8 @@ def make_plan(
     texts = {name: value for name, value in named.items() if isinstance(value, str) and value not in channels}
     folders = {
         name: Path(texts[name]).expanduser().absolute()
-        for name in _FOLDERS
-        if texts.get(name) and not _is_uri(texts[name])
+        for name in FOLDER_SETTINGS
+        if texts.get(name) and not is_uri(texts[name])
     }
     carried = _carried(texts, section, beside=file.path.parent)
     project, bases = carried.get("source_dir"), (file.path.parent, Path.cwd())
@@ -140,10 +141,6 @@ def _by_name(values: Mapping[str, Any]) -> dict[str, Any]:
     return {canonical(name): value for name, value in values.items()}
 
 
-def _is_uri(location: str) -> bool:
-    return bool(re.match(r"[a-z][a-z0-9]+:", location))
-
-
 def _channels(layers: list[Arguments], section: Section) -> dict[str, Path | str]:
     locations: dict[str, Any] = {}
     for layer in layers:
@@ -166,7 +163,7 @@ def _channels(layers: list[Arguments], section: Section) -> dict[str, Path | str
 
 def _source(what: str, location: str, section: Section) -> Path | str:
     location = location.removeprefix("file://")
-    if not _is_uri(location):
+    if not is_uri(location):
         path = Path(location).expanduser()
         # A link to a file keeps its own name, whose ending tells the format: caches name files by their hash.
         return path.parent.resolve() / path.name if path.is_file() else path.resolve()
@@ -183,7 +180,7 @@ def _carried(texts: Mapping[str, str], section: Section, beside: Path) -> dict[s
     for name in _CARRIED:
         text = _model_location(texts.get(name, ""), beside) if name == "model" else texts.get(name)
         # The job reads S3 by itself.
-        if text and not text.startswith("s3://"):
+        if text and not is_s3(text):
             carried[name] = source = _source(f"Setting {name}", text, section)
             if isinstance(source, Path) and not source.exists():
                 raise UserError(f"Setting {name}: {source} does not exist. Check the path.")
@@ -193,7 +190,7 @@ def _carried(texts: Mapping[str, str], section: Section, beside: Path) -> dict[s
 def _model_location(model: str, beside: Path) -> str | None:
     """A model is a name on a hub, or a path in the image, unless it is plainly something else."""
     for path in (beside / Path(model).expanduser(), Path(model)) if model else ():
-        if path.is_dir() or (path.is_file() and is_archive(path)):
+        if path.is_dir() or is_archive(path) or (os.path.isabs(model) and path.is_file()):
             return str(path)
     return model if model.startswith(("./", "../", "azureml:")) else None
 
