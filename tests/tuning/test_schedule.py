@@ -1,7 +1,9 @@
 """The driver's decisions, with the test in the place of the actors. No Ray is started."""
 
+import contextlib
 import dataclasses
 import shutil
+import sqlite3
 
 import pytest
 
@@ -118,6 +120,23 @@ def test_a_new_best_model_keeps_no_file_of_the_one_before(tmp_path):
             publish_best(driver.job, driver.ledger, final=False)
             (driver.job.folders.model / "notes.txt").touch()
     assert {path.name for path in driver.job.folders.model.iterdir()} == {"model.json", "of-trial-2", "notes.txt"}
+
+
+def test_sync_delivers_a_sweep_with_its_own_trials_under_it(tmp_path):
+    with Driver(tmp_path, epochs=4) as earlier:
+        earlier.run(1, 1, 1)
+    with Driver(tmp_path, trackers="mlflow") as driver:
+        driver.run(1, 1, 1)
+    (tmp_path / "out" / "mlflow.db").unlink()  # The trial then knows its parent by a stale id.
+    wellcar("sync", "out", cwd=tmp_path)
+    with contextlib.closing(sqlite3.connect(tmp_path / "out" / "mlflow.db")) as store:
+        found = store.execute(
+            "SELECT child.name, child.status, parent.name FROM runs child"
+            " LEFT JOIN tags ON tags.run_uuid = child.run_uuid AND key = 'mlflow.parentRunId'"
+            " LEFT JOIN runs parent ON parent.run_uuid = value"
+        ).fetchall()
+    name = driver.job.name
+    assert sorted(found) == [(name, "FINISHED", None), ("trial-001", "FINISHED", name)]
 
 
 def test_the_command_line_overrides_the_objective_and_cannot_fix_what_varies(tmp_path):

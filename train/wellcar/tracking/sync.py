@@ -3,6 +3,7 @@
 import argparse
 import fcntl
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from wellcar.job.tracking_settings import TrackingSettings
 from wellcar.job.values import validate
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.facts import Facts, LaterFormatError
+from wellcar.journal.reader import tail
 from wellcar.tracking.catalogue import title
 from wellcar.tracking.courier import destination_of
 from wellcar.tracking.launch import Relay, destinations
@@ -22,6 +24,8 @@ from wellcar.tracking.process import lock
 from wellcar.tracking.receipt import read_receipt
 
 _FLAGS = ("trackers", "mlflow_uri", "mlflow_run_id", "experiment")
+# Each names the one run to log to, which is a sweep's and not its trials'.
+RUN_VARIABLES = ("MLFLOW_RUN_ID", "WANDB_RUN_ID")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -38,11 +42,18 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     changes = {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
     secrets.remember(changes)
-    return 0 if sync(Path(args.output_dir), changes, args.timeout) else 1
+    output, until = Path(args.output_dir), time.monotonic() + args.timeout
+    complete = sync(output, changes, args.timeout)
+    journal = _journal(output)
+    # A trial that finds no parent run in MLflow would make one of its own.
+    if complete or not read_receipt(journal.parent, "mlflow").error:
+        complete &= _sync_trials(journal, changes, until)
+    return 0 if complete else 1
 
 
-def sync(output: Path, changes: dict[str, Any], seconds: float) -> bool:
-    journal = (output if output.is_file() else output / FILE_NAME).resolve()
+def sync(output: Path, changes: dict[str, Any], seconds: float, sweep: Path | None = None) -> bool:
+    """`sweep` is the output folder of the sweep that this run is a trial of, and has just been synced."""
+    journal = _journal(output)
     try:
         facts = Facts().read(journal) if journal.is_file() else Facts()
     except (OSError, LaterFormatError) as error:
@@ -53,7 +64,11 @@ def sync(output: Path, changes: dict[str, Any], seconds: float) -> bool:
     if not os.access(output, os.W_OK):
         raise UserError(f"Cannot write to {output}, where sync notes what it delivers. Sync a copy, or chown it.")
     _check_over(output)
-    plan, settings = _plan(facts.starts[-1].get("tracking") or {}, changes, output)
+    plan, settings = _plan(facts.starts[-1].get("tracking") or {}, changes, output, sweep or output)
+    if sweep:
+        if not plan["trackers"]:
+            return True  # AzureML's own tracker takes a sweep, but not its trials.
+        settings = _under(sweep, settings)
     if not plan["trackers"]:
         raise UserError("This run had no tracker. Name one, as in: --trackers mlflow")
     due = set()
@@ -78,13 +93,40 @@ def sync(output: Path, changes: dict[str, Any], seconds: float) -> bool:
     return complete
 
 
-def _plan(stored: Plan, changes: dict[str, Any], output: Path) -> tuple[Plan, TrackingSettings]:
+def _journal(output: Path) -> Path:
+    return (output if output.is_file() else output / FILE_NAME).resolve()
+
+
+def _sync_trials(journal: Path, changes: dict[str, Any], until: float) -> bool:
+    """The journal names them: the folder may also hold an earlier sweep's trials, and on a new machine lacks some."""
+    named = dict.fromkeys(journal.parent / item["folder"] for item, _ in tail(journal) if item["kind"] == "trial")
+    changes = {name: None if name == "mlflow_run_id" else value for name, value in changes.items()}
+    complete = True
+    for folder in (folder for folder in named if (folder / FILE_NAME).is_file()):
+        if (left := until - time.monotonic()) <= 0:
+            console.warn("The time ran out before all trials were delivered. Run the same command again to go on.")
+            return False
+        for name in RUN_VARIABLES:
+            os.environ.pop(name, None)
+        console.say(f"Syncing {folder.name}.")
+        complete &= sync(folder, changes, left, journal.parent)
+    return complete
+
+
+def _under(sweep: Path, settings: TrackingSettings) -> TrackingSettings:
+    """On another server, or in a rebuilt store, the sweep's run has another id. Its name holds everywhere."""
+    run_id = read_receipt(sweep, "mlflow").details.get("run_id")
+    by_name = any(start["name"] == settings.parent_run for start in Facts().read(sweep / FILE_NAME).starts)
+    return settings.model_copy(update={"parent_run": run_id}) if run_id and not by_name else settings
+
+
+def _plan(stored: Plan, changes: dict[str, Any], output: Path, home: Path) -> tuple[Plan, TrackingSettings]:
     trackers = dict(stored.get("trackers", {}))
     settings = validate(TrackingSettings, {**stored.get("settings", {}), **changes}, ignore_unknown=True)
     old = trackers.get("mlflow", {})
     store = output / old.get("store", ".")
     if not (store / DATABASE).exists() and not (store / "latest").is_symlink():
-        store = output  # The run has left the folder that it shared with others.
+        store = home  # The run has left the folder that it shared with others.
     if "store" in old:
         trackers["mlflow"] = {**old, "store": os.path.relpath(store, output)}
     if not changes:

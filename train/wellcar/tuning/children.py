@@ -19,7 +19,7 @@ from wellcar.runtime.outcome import Outcome
 from wellcar.runtime.record import Record
 from wellcar.storage.store import open_store
 from wellcar.tracking.receipt import read_receipt
-from wellcar.tracking.sync import sync
+from wellcar.tracking.sync import RUN_VARIABLES, sync
 from wellcar.tuning.ledger import Trial
 
 
@@ -111,7 +111,7 @@ def _under(parent: Job, patience: float) -> dict[str, Any]:
     """The tracking settings that put a run under the parent's, and keep it out of the parent's own."""
     settings, output = parent.settings, parent.folders.output
     planned: Mapping[str, Any] = Facts().read(output / FILE_NAME).starts[-1]["tracking"]["trackers"]
-    for name in ("MLFLOW_RUN_ID", "WANDB_RUN_ID"):
+    for name in RUN_VARIABLES:
         os.environ.pop(name, None)
     # On AzureML only MLflow can make a run of a trial's own.
     home = "azureml" if "uri" in planned.get("azureml", {}) else "mlflow" if "mlflow" in planned else None
