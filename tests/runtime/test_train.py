@@ -77,6 +77,7 @@ def test_local_runs_keep_their_own_models_and_a_terminal_gets_a_bar(undisturbed,
     assert process.wait() == 0
     assert re.search(r"Epoch 3/3 .*━.*loss [\d.]+, [\d.]+ steps/s, 0:00:\d\d left", screen.decode())
     assert "lr is 0.03 (was 0.01)" in screen.decode()
+    assert "monitor" in wellcar(cwd=tmp_path, expect=2, monitor="val_los", **undisturbed.job).stderr
     rates = {path.parts[-3]: read_json(path)["settings"]["lr"] for path in tmp_path.glob("outputs/*/model/model.json")}
     assert rates.pop("latest") == 0.03
     assert sorted(rates.values()) == [0.01, 0.03]

@@ -16,7 +16,7 @@ from wellcar.job.job import Job, Source
 from wellcar.platforms.request import Request, failure_file, read_request
 from wellcar.runtime import staging
 from wellcar.runtime.crew import crew
-from wellcar.runtime.folders import check_writable, point_latest, reads_latest
+from wellcar.runtime.folders import check_writable, find_latest, point_latest, reads_latest
 from wellcar.runtime.handover import adopt_checkpoints, find_checkpoints
 from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
 from wellcar.runtime.overlay import overlay
@@ -56,6 +56,7 @@ class Supervisor:
         self.job: Job | None = None
         self.record: Record | None = None
         self.earlier: FolderStore | None = None
+        self.displaced: Path | None = None
 
     def run(self) -> int:
         with self.cleanup:
@@ -137,6 +138,7 @@ class Supervisor:
             say_what_differs(job.identity, [] if job.settings.script else [root, *latest])
             self.record.open(job.name, job.identity, self.request.platform, folders.runs or folders.output)
             if folders.runs and not reads_latest(self.request):
+                self.displaced = find_latest(folders.runs)
                 point_latest(folders.runs, folders.output)
             if self.earlier:
                 adopt_checkpoints(self.earlier, store)
@@ -174,8 +176,12 @@ class Supervisor:
             script = hasattr(self, "request") and self.request.settings.script
             console.say(outcome.message + ("" if script else " Run the same command again to go on."))
         if self.record and self.job:
+            runs = self.job.folders.runs
+            # A mistake in the settings or the data must not hide the last model.
+            if runs and self.displaced and outcome.code == UserError.exit_code:
+                point_latest(runs, self.displaced)
             if outcome.status == "finished":
-                if (runs := self.job.folders.runs) and reads_latest(self.request):
+                if runs and reads_latest(self.request):
                     point_latest(runs, self.job.folders.output)
                 if any(self.job.folders.model.glob("*")):
                     console.say(f"Model: {self.job.folders.model}")
