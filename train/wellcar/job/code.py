@@ -12,7 +12,7 @@ def local_modules(file: Path) -> list[Path]:
     """An imported package counts whole. Other files in the folder do not, so editing them changes no fingerprint."""
     found, pending = {file}, [file]
     while pending:
-        for name in _imports(pending.pop()):
+        for name in imported_names(pending.pop()):
             modules = _modules(file.parent, name)
             new = {module for module in modules if module.is_file() and name != "wellcar"} - found
             found |= new
@@ -31,7 +31,7 @@ def _modules(folder: Path, name: str) -> list[Path]:
     return list(package.rglob("*.py"))
 
 
-def _imports(file: Path) -> Iterator[str]:
+def imported_names(file: Path) -> Iterator[str]:
     try:
         tree = ast.parse(file.read_bytes())
     except OSError as error:

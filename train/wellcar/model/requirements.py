@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from wellcar.job.code import _imports
+from wellcar.job.code import imported_names
 from wellcar.job.project import requirement_lines
 
 # What loading and reading inputs use. The rest of wellcar's dependencies serve training alone.
@@ -24,7 +24,7 @@ def requirements(task: str, code: Path) -> list[str]:
 
 
 def _outside_imports(code: Path) -> list[str]:
-    imported = {name for file in code.rglob("*.py") for name in _imports(file)}
+    imported = {name for file in code.rglob("*.py") for name in imported_names(file)}
     # Only the top: a project's models/timm.py does not stand in for the timm that it imports.
     local = {path.stem for path in code.glob("*") if path.is_dir() or path.suffix == ".py"}
     return sorted(imported - local - sys.stdlib_module_names - {"wellcar"})

@@ -18,8 +18,8 @@ from wellcar.job.errors import JobError
 from wellcar.journal.events import Status
 
 # SageMaker shows the first 1,024 characters of the failure file: the cause and its place must both fit.
-_CAUSE_CHARACTERS = 600
-_DETAIL_CHARACTERS = 16_000
+CAUSE_CHARACTERS = 600
+DETAIL_CHARACTERS = 16_000
 LOST_PEER = re.compile(r"gloo|NCCL|Connection (reset|closed)|TCPStore|DistNetworkError|DistStoreError", re.IGNORECASE)
 LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(wellcar.__file__), "<")
 
@@ -54,9 +54,9 @@ def explain(error: BaseException, folders: Sequence[Path] = ()) -> Outcome:
         # torch raises it again with the worker's whole traceback as its message.
         text = re.split(rf"(?m)^[\w.]*{name}: ", text.replace("\\n", "\n"))[-1].strip()
     if isinstance(error, JobError):
-        return Outcome(error.exit_code, console.safe(text)[:_DETAIL_CHARACTERS])
-    details = console.safe("".join(traceback.format_exception(error)))[-_DETAIL_CHARACTERS:]
-    message = " ".join(console.safe(f"{name}: {text}" if text else name).split())[:_CAUSE_CHARACTERS]
+        return Outcome(error.exit_code, console.safe(text)[:DETAIL_CHARACTERS])
+    details = console.safe("".join(traceback.format_exception(error)))[-DETAIL_CHARACTERS:]
+    message = " ".join(console.safe(f"{name}: {text}" if text else name).split())[:CAUSE_CHARACTERS]
     if name == "OutOfMemoryError" or "DefaultCPUAllocator" in text:
         advice = "Lower micro_batch_size or the inputs' size, set precision, or shard with --strategy fsdp"
         return Outcome(1, f"Out of memory. {advice}. {message}", details)

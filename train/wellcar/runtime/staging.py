@@ -20,7 +20,7 @@ from wellcar.platforms.request import Request
 from wellcar.runtime.folders import choose_folders, past_latest
 from wellcar.runtime.source import find_program, open_project
 from wellcar.storage import s3
-from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_file
+from wellcar.tasks.catalogue import BUILT_IN, built_in_names, settings_class, task_file
 from wellcar.tasks.detect import detect_task
 
 _MAIN_CHANNELS = ("train", "validation", "test", "init_from")
@@ -42,7 +42,7 @@ def check_early(request: Request) -> None:
     elif not task and (settings.resume_from or request.sources.keys() & {"init_from", "model"}):
         validate(Settings, request.values, ignore_unknown=True)  # The saved model may bring a task with more settings.
     elif not task:
-        known = {name for task in BUILT_IN for name in settings_class(task).model_fields}
+        known = built_in_names()
         allowed = known | request.optional | {f"no_{name}" for name in known}
         if unknown := [name for name in request.values if canonical(name) not in allowed]:
             raise UserError("\n".join(unknown_setting(name, sorted(known)) for name in unknown))

@@ -18,25 +18,21 @@ from wellcar.runtime import staging
 from wellcar.runtime.crew import crew
 from wellcar.runtime.folders import check_writable, find_latest, point_latest, reads_latest
 from wellcar.runtime.handover import adopt_checkpoints, find_checkpoints
-from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
+from wellcar.runtime.outcome import Outcome, report_failure
 from wellcar.runtime.overlay import overlay
 from wellcar.runtime.peers import Peers
 from wellcar.runtime.ranks import check_gpus, count_processes, rank_environments
-from wellcar.runtime.record import FolderInUse, Record, say_what_differs
+from wellcar.runtime.record import Record, say_what_differs
 from wellcar.runtime.reference import settings_help
 from wellcar.runtime.script.launch import prepare_launch, record_store, wants_ranks
 from wellcar.runtime.script.watch import ScriptWatch
-from wellcar.runtime.signals import Interrupted, Signals
+from wellcar.runtime.signals import Interrupted
+from wellcar.runtime.supervision import Over, Supervision
 from wellcar.runtime.watch import Watch
 from wellcar.storage.store import FolderStore, open_store
 
 # These are no part of the fingerprint, but ranks that differ in one would wait for each other in different places.
 _IN_LOCKSTEP = {"epochs", "max_steps", "strategy", "micro_batch_size"}
-
-
-class _Over(Exception):
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
 
 
 def main(argv: Sequence[str]) -> int:
@@ -46,37 +42,17 @@ def main(argv: Sequence[str]) -> int:
     return Supervisor(argv).run()
 
 
-class Supervisor:
+class Supervisor(Supervision):
     request: Request
     peers: Peers
 
     def __init__(self, argv: Sequence[str]) -> None:
-        self.argv, self.signals, self.cleanup = argv, Signals(), contextlib.ExitStack()
-        self.failure: Path | None = failure_file(argv, os.environ)
+        super().__init__(argv)
         self.job: Job | None = None
-        self.record: Record | None = None
         self.earlier: FolderStore | None = None
         self.displaced: Path | None = None
 
-    def run(self) -> int:
-        with self.cleanup:
-            try:
-                try:
-                    self.signals.listen()
-                    outcome = self._train()
-                finally:
-                    self.signals.interrupts = False
-            except Interrupted:
-                outcome = stopped_by(self.signals.number)
-            except _Over as over:
-                outcome = over.outcome
-            except Exception as error:
-                self.failure = None if isinstance(error, FolderInUse) else self.failure
-                outcome = explain(error, [Path(tempfile.gettempdir())])
-            self._end(outcome)
-        return outcome.code
-
-    def _train(self) -> Outcome:
+    def supervise(self) -> Outcome:
         request = self.request = read_request(self.argv, os.environ)
         self.failure = failure_file(self.argv, os.environ, request.settings.output_dir)
         if not request.cluster.leads:
@@ -106,7 +82,7 @@ class Supervisor:
             return channels
         outcome = self._work("wellcar.runtime.pooling:pool", [shards, self.scratch / "pooled"], 1, "sharded data")
         if outcome.code:
-            raise _Over(outcome)
+            raise Over(outcome)
         self.signals.interrupts = True
         return channels | {shard.name: Channel(shard.name, self.scratch / "pooled" / shard.name) for shard in shards}
 
@@ -142,9 +118,7 @@ class Supervisor:
                 point_latest(folders.runs, folders.output)
             if self.earlier:
                 adopt_checkpoints(self.earlier, store)
-        for file in filter(None, (stale, self.failure)):
-            with contextlib.suppress(OSError):
-                file.unlink()
+        self.forget_failures(stale)
 
     def _work(
         self, function: str, arguments: Sequence[Any], processes: int, signature: str, python: str = sys.executable
@@ -164,9 +138,9 @@ class Supervisor:
             self.signals.note(number)
             raise Interrupted
         if failure := self.peers.failure():
-            raise _Over(failure)
+            raise Over(failure)
 
-    def _end(self, outcome: Outcome) -> None:
+    def end(self, outcome: Outcome) -> None:
         if hasattr(self, "peers"):
             stop = outcome.stopped and (self.signals.number or outcome.code - 128)
             self.peers.tell(code=outcome.code, message=outcome.message[:1000], stop=stop)

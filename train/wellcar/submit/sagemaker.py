@@ -24,7 +24,7 @@ from wellcar.submit import cloudwatch, limits
 from wellcar.submit.files import data_files
 from wellcar.submit.plan import Outcome, Plan, as_text, say_folders_left_out
 from wellcar.submit.sections import SageMakerSection, merged
-from wellcar.submit.settings_check import built_in_names
+from wellcar.tasks.catalogue import built_in_names
 
 _CHANNELS = "/opt/ml/input/data"
 _DEFAULT_TIME_LIMIT = 86400

@@ -16,15 +16,11 @@ from wellcar.job.values import canonical, validate
 from wellcar.model.description import saved_task
 from wellcar.storage.s3 import is_s3
 from wellcar.submit.sections import Section
-from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_file
+from wellcar.tasks.catalogue import BUILT_IN, built_in_names, settings_class, task_file
 from wellcar.tasks.detect import detect_task
 from wellcar.tracking.plan import tracker_names
 
 FOLDER_SETTINGS = ("output_dir", "model_dir", "checkpoint_dir")
-
-
-def built_in_names() -> set[str]:
-    return {name for task in BUILT_IN for name in settings_class(task).model_fields}
 
 
 def check_settings(values: Mapping[str, Any], channels: Mapping[str, Path | str]) -> Settings:

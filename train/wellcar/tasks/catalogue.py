@@ -36,6 +36,10 @@ def settings_class(task: str) -> type[Settings]:
     return kind
 
 
+def built_in_names() -> set[str]:
+    return {name for task in BUILT_IN for name in settings_class(task).model_fields}
+
+
 def task_class(task: str) -> Any:
     """The Task subclass. This loads torch, and runs the user's file."""
     path = task_file(task)

@@ -14,10 +14,11 @@ from wellcar.job.job import Job
 from wellcar.job.secrets import redact
 from wellcar.platforms.request import LOCAL_RUNS, Request, failure_file, read_request
 from wellcar.runtime.folders import check_writable, local_folder, point_latest, reads_latest
-from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
+from wellcar.runtime.outcome import Outcome, report_failure, stopped_by
 from wellcar.runtime.ranks import check_gpus
-from wellcar.runtime.record import FolderInUse, Record, say_what_differs
-from wellcar.runtime.signals import Interrupted, Signals
+from wellcar.runtime.record import Record, say_what_differs
+from wellcar.runtime.signals import Interrupted
+from wellcar.runtime.supervision import Supervision
 from wellcar.runtime.sweep_settings import Sweep, with_job_file
 from wellcar.storage.store import open_store
 from wellcar.tracking.receipt import read_receipt
@@ -37,34 +38,20 @@ def main(argv: Sequence[str]) -> int:
     return _Driver(argv).run()
 
 
-class _Driver:
+class _Driver(Supervision):
     request: Request
     sweep: Sweep
     job: Job
 
     def __init__(self, argv: Sequence[str]) -> None:
-        self.argv, self.signals, self.cleanup = argv, Signals(), contextlib.ExitStack()
-        self.failure: Path | None = failure_file(argv, os.environ)
-        self.record: Record | None = None
+        super().__init__(argv)
         self.children: Children | None = None
 
-    def run(self) -> int:
-        with self.cleanup:
-            try:
-                try:
-                    self.signals.listen()
-                    outcome = self._tune()
-                finally:
-                    self.signals.interrupts = False
-            except Interrupted:
-                outcome = stopped_by(self.signals.number)
-            except SystemExit:  # From the handler that Ray puts on SIGTERM as it starts.
-                outcome = stopped_by(signal.SIGTERM)
-            except Exception as error:
-                self.failure = None if isinstance(error, FolderInUse) else self.failure
-                outcome = explain(error, [Path(tempfile.gettempdir())])
-            self._end(outcome)
-        return outcome.code
+    def supervise(self) -> Outcome:
+        try:
+            return self._tune()
+        except SystemExit:  # From the handler that Ray puts on SIGTERM as it starts.
+            return stopped_by(signal.SIGTERM)
 
     def _tune(self) -> Outcome:
         request = read_request(with_job_file(self.argv), os.environ)
@@ -112,9 +99,7 @@ class _Driver:
         self.record = record
         if folders.runs and not reads_latest(self.request):
             point_latest(folders.runs, folders.output)
-        for file in filter(None, (stale, self.failure)):
-            with contextlib.suppress(OSError):
-                file.unlink()
+        self.forget_failures(stale)
         given = {name: value for name, value in job.identity.settings.items() if name != "sweep"}
         about = self.sweep.settings.model_dump(mode="json", exclude_none=True)
         record.journal.append("params", values=redact({**given, "sweep": about}))
@@ -136,7 +121,7 @@ class _Driver:
         finally:
             schedule.abandon()
 
-    def _end(self, outcome: Outcome) -> None:
+    def end(self, outcome: Outcome) -> None:
         if outcome.status == "failed":
             report_failure(outcome, self.failure)
         elif outcome.stopped:

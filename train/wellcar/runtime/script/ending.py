@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wellcar.job import machine
-from wellcar.runtime.outcome import LIBRARIES, LOST_PEER, Outcome, stopped_by
+from wellcar.runtime.outcome import CAUSE_CHARACTERS, DETAIL_CHARACTERS, LIBRARIES, LOST_PEER, Outcome, stopped_by
 
-_CAUSE_CHARACTERS = 600
-_DETAIL_CHARACTERS = 16_000
 _FRAME = re.compile(r'File "(.+)", line (\d+)(?:,? in (\S+))?')
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 # A launcher's report of its child's failure, and what Python prints of errors that end nothing.
@@ -42,8 +40,8 @@ def explain_ending(ending: Ending) -> Outcome:
     if not code:
         return Outcome()
     lines = stderr if any(map(str.strip, stderr)) else ending.stdout
-    details = "\n".join(lines)[-_DETAIL_CHARACTERS:]
-    last = next((line.strip() for line in reversed(lines) if line.strip()), "")[:_CAUSE_CHARACTERS]
+    details = "\n".join(lines)[-DETAIL_CHARACTERS:]
+    last = next((line.strip() for line in reversed(lines) if line.strip()), "")[:CAUSE_CHARACTERS]
     if ending.returncode < 0:
         message = _death(ending, details)
     elif error and code == 1:
@@ -68,7 +66,7 @@ def _last_error(lines: Sequence[str]) -> tuple[str, str] | None:
         if not re.match(r"[\w.<>]+(: |:?$)", lines[end]):
             continue
         following = itertools.takewhile(lambda line: not _AFTER_A_MESSAGE.match(line), lines[end + 1 : end + 8])
-        said = " ".join(" ".join([lines[end], *following]).split())[:_CAUSE_CHARACTERS]
+        said = " ".join(" ".join([lines[end], *following]).split())[:CAUSE_CHARACTERS]
         error = said.partition(" Exception ignored")[0], _place(_FRAME.findall("\n".join(lines[start + 1 : end]))[::-1])
         if not _NOT_THE_CAUSE.search(lines[end]):
             return error
