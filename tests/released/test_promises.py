@@ -65,7 +65,7 @@ def test_a_stored_model_predicts_what_it_did(stored):
 def test_a_stored_checkpoint_and_its_journal_go_on(stored):
     before = points(stored / "run")
     (stored / "run" / "journal.jsonl").unlink()
-    result = wellcar(cwd=stored, config="job.yaml", epochs=3)
+    result = wellcar("train", "job.yaml", cwd=stored, epochs=3)
     assert "after 2 epochs: going on" in result.stderr
     assert len(metric_lines(result.stdout)["loss"]) == 1
     assert before and set(before) < set(points(stored / "run"))

@@ -37,3 +37,9 @@ def test_chosen_runs_can_be_sorted_by_a_setting_and_read_as_json(capsys):
 def test_a_mistake_is_explained(words, message, capsys):
     assert main(["runs", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_settings_that_differ_only_between_tasks_are_left_out(capsys, tmp_path, write_run):
+    write_run(tmp_path / "outputs/e", params={"task": "image", "seed": 1, "image_size": 32})
+    assert main(["runs"]) == 0
+    assert capsys.readouterr().out.split()[:5] == ["run", "status", "lr", "task", "val_accuracy"]

@@ -8,7 +8,8 @@ from wellcar.job.settings import Settings
 from wellcar.job.values import validate
 from wellcar.journal.events import FILE_NAME, FORMAT_VERSION
 from wellcar.journal.writer import Journal, event
-from wellcar.tracking.launch import Relay, plan_tracking
+from wellcar.tracking.launch import Relay
+from wellcar.tracking.plan import plan_tracking
 from wellcar.tracking.receipt import read_receipt
 
 PATIENT = 240

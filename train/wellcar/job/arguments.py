@@ -43,6 +43,12 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     return Arguments(merge(*given), channels)
 
 
+def with_job_file(argv: Sequence[str]) -> list[str]:
+    """A first word that is named like a job file is one."""
+    named = argv and not argv[0].startswith("-") and argv[0].lower().endswith((".yaml", ".yml", ".json"))
+    return ["--config", *argv] if named else list(argv)
+
+
 def _stray(word: str, after: str | None) -> str:
     if "=" in word:
         name = word.partition("=")[0].lstrip("-")
@@ -50,4 +56,4 @@ def _stray(word: str, after: str | None) -> str:
     if after:
         # The word itself is left out: it may be the second half of a secret.
         return f"--{after} is followed by more than one word. Quote a value that has spaces; join a list with commas."
-    return f"Unexpected argument {word!r}. Settings are written --name VALUE, as in --train data.csv."
+    return f"Unexpected argument {word!r}. Settings are written --name VALUE, as in --train data.csv or --config FILE."

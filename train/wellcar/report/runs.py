@@ -121,11 +121,14 @@ def _sorted(rows: list[Row], name: str | None) -> list[Row]:
 def _table(rows: Sequence[Row], metrics: Sequence[str]) -> str:
     described = [row for row in rows if row.params]
     names = dict.fromkeys(name for row in described for name in row.params)
+    # Two tasks differ in nearly every setting, and that would push the metrics off the screen.
+    tasks = {str(row.params.get("task")) for row in described}
     differing = [
         name
         for name in names
         if (affects_result(name.partition(".")[0]) or name in _ALSO_SHOWN)
-        and len({str(row.params.get(name)) for row in described}) > 1
+        and len({(str(row.params.get("task")), str(row.params.get(name))) for row in described})
+        > (1 if name == "task" else len(tasks))
     ]
     lines = [["run", "status", *differing, *metrics, "epochs", "time"]]
     for row in rows:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from wellcar.job import console
-from wellcar.job.arguments import parse_arguments
+from wellcar.job.arguments import parse_arguments, with_job_file
 from wellcar.job.code import local_modules
 from wellcar.job.config import read_job_file
 from wellcar.job.errors import UserError
@@ -27,7 +27,7 @@ from wellcar.runtime.peers import Peers
 from wellcar.runtime.ranks import check_gpus, count_processes, rank_environments
 from wellcar.runtime.reference import settings_help
 from wellcar.runtime.signals import Interrupted, Signals
-from wellcar.runtime.sweep_settings import NO_OBJECTIVE, Sweep, objective_from, read_sweep, with_job_file
+from wellcar.runtime.sweep_settings import NO_OBJECTIVE, Sweep, objective_from, read_sweep
 from wellcar.runtime.watch import Watch
 from wellcar.storage.s3 import is_s3
 from wellcar.tracking.plan import plan_tracking

@@ -74,11 +74,6 @@ def reads_latest(request: Request) -> bool:
     return any("latest" in place.parts or place.absolute() == LOCAL_RUNS.absolute() for place in places)
 
 
-def find_latest(runs: Path) -> Path | None:
-    link = runs / "latest"
-    return link.resolve() if link.is_symlink() else None
-
-
 def point_latest(runs: Path, output: Path) -> None:
     link = runs / "latest"
     with contextlib.suppress(OSError):  # Some mounts have no links.

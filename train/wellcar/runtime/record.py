@@ -24,7 +24,8 @@ from wellcar.report.page import write_report
 from wellcar.runtime.outcome import Outcome
 from wellcar.storage.segments import restore_segments, save_segments
 from wellcar.storage.store import Store, read_bytes, write_bytes
-from wellcar.tracking.launch import Relay, plan_tracking
+from wellcar.tracking.launch import Relay
+from wellcar.tracking.plan import plan_tracking
 
 _IDENTITY = "job.json"
 _MOST_COMPARED = 20

@@ -6,7 +6,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from wellcar.platforms.request import failure_file
+from wellcar.job.errors import UserError
+from wellcar.job.job import Folders
+from wellcar.platforms.request import Request, failure_file
+from wellcar.runtime.folders import point_latest, reads_latest
 from wellcar.runtime.outcome import Outcome, explain, stopped_by
 from wellcar.runtime.record import FolderInUse, Record
 from wellcar.runtime.signals import Interrupted, Signals
@@ -24,6 +27,7 @@ class Supervision:
         self.argv, self.signals, self.cleanup = argv, Signals(), contextlib.ExitStack()
         self.failure: Path | None = failure_file(argv, os.environ)
         self.record: Record | None = None
+        self._displaced: Path | None = None
 
     def run(self) -> int:
         with self.cleanup:
@@ -40,6 +44,9 @@ class Supervision:
             except Exception as error:
                 self.failure = None if isinstance(error, FolderInUse) else self.failure
                 outcome = explain(error, [Path(tempfile.gettempdir())])
+            # A mistake in the settings or the data must not hide the last model.
+            if self._displaced and outcome.code == UserError.exit_code:
+                point_latest(self._displaced.parent, self._displaced)
             self.end(outcome)
         return outcome.code
 
@@ -48,6 +55,12 @@ class Supervision:
 
     def end(self, outcome: Outcome) -> None:
         raise NotImplementedError
+
+    def take_latest(self, folders: Folders, request: Request) -> None:
+        if folders.runs and not reads_latest(request):
+            with contextlib.suppress(OSError):
+                self._displaced = folders.runs / (folders.runs / "latest").readlink().name
+            point_latest(folders.runs, folders.output)
 
     def forget_failures(self, stale: Path | None) -> None:
         """`stale` is where the failure went before the output folder was known."""

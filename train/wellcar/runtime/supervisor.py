@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.job import console
+from wellcar.job.arguments import with_job_file
 from wellcar.job.channel import Channel
 from wellcar.job.errors import UserError
 from wellcar.job.job import Job, Source
 from wellcar.platforms.request import Request, failure_file, read_request
 from wellcar.runtime import staging
 from wellcar.runtime.crew import crew
-from wellcar.runtime.folders import check_writable, find_latest, point_latest, reads_latest
+from wellcar.runtime.folders import check_writable, point_latest, reads_latest
 from wellcar.runtime.handover import adopt_checkpoints, find_checkpoints
 from wellcar.runtime.outcome import Outcome, report_failure
 from wellcar.runtime.overlay import overlay
@@ -39,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     if {"--help", "-h"} & set(argv[: argv.index("--") if "--" in argv else None]):
         print(settings_help("train"))
         return 0
-    return Supervisor(argv).run()
+    return Supervisor(with_job_file(argv)).run()
 
 
 class Supervisor(Supervision):
@@ -50,7 +51,6 @@ class Supervisor(Supervision):
         super().__init__(argv)
         self.job: Job | None = None
         self.earlier: FolderStore | None = None
-        self.displaced: Path | None = None
 
     def supervise(self) -> Outcome:
         request = self.request = read_request(self.argv, os.environ)
@@ -113,9 +113,7 @@ class Supervisor(Supervision):
             latest = [FolderStore(str(folders.runs / "latest" / "checkpoints"))] if folders.runs else []
             say_what_differs(job.identity, [] if job.settings.script else [root, *latest])
             self.record.open(job.name, job.identity, self.request.platform, folders.runs or folders.output)
-            if folders.runs and not reads_latest(self.request):
-                self.displaced = find_latest(folders.runs)
-                point_latest(folders.runs, folders.output)
+            self.take_latest(folders, self.request)
             if self.earlier:
                 adopt_checkpoints(self.earlier, store)
         self.forget_failures(stale)
@@ -150,12 +148,8 @@ class Supervisor(Supervision):
             script = hasattr(self, "request") and self.request.settings.script
             console.say(outcome.message + ("" if script else " Run the same command again to go on."))
         if self.record and self.job:
-            runs = self.job.folders.runs
-            # A mistake in the settings or the data must not hide the last model.
-            if runs and self.displaced and outcome.code == UserError.exit_code:
-                point_latest(runs, self.displaced)
             if outcome.status == "finished":
-                if runs and reads_latest(self.request):
+                if (runs := self.job.folders.runs) and reads_latest(self.request):
                     point_latest(runs, self.job.folders.output)
                 if any(self.job.folders.model.glob("*")):
                     console.say(f"Model: {self.job.folders.model}")

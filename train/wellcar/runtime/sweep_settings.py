@@ -3,7 +3,7 @@
 import difflib
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -51,11 +51,6 @@ class Sweep:
         """As the settings of each trial."""
         given = {"monitor": self.settings.metric, "monitor_mode": self.settings.mode}
         return {name: value for name, value in given.items() if value}
-
-
-def with_job_file(argv: Sequence[str]) -> list[str]:
-    """A first word that is no flag names the job file."""
-    return ["--config", *argv] if argv and not argv[0].startswith("-") else list(argv)
 
 
 def objective_from(given: Mapping[str, Any]) -> dict[str, Any]:

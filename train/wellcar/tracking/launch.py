@@ -18,11 +18,9 @@ from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
 from wellcar.tracking.catalogue import PARENT, title
 from wellcar.tracking.courier import Courier, destination_of
-from wellcar.tracking.plan import Plan, plan_tracking
+from wellcar.tracking.plan import Plan
 from wellcar.tracking.process import CourierProcess
 from wellcar.tracking.receipt import Receipt, discard_receipts, read_receipt
-
-__all__ = ["Relay", "plan_tracking"]
 
 _SAMPLE_SECONDS = 10
 _COUNTING_SECONDS = 0.1

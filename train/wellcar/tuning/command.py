@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wellcar.job import console
-from wellcar.job.arguments import parse_arguments
+from wellcar.job.arguments import parse_arguments, with_job_file
 from wellcar.job.job import Job
 from wellcar.job.secrets import redact
 from wellcar.platforms.request import LOCAL_RUNS, Request, failure_file, read_request
-from wellcar.runtime.folders import check_writable, local_folder, point_latest, reads_latest
+from wellcar.runtime.folders import check_writable, local_folder, point_latest
 from wellcar.runtime.outcome import Outcome, report_failure, stopped_by
 from wellcar.runtime.ranks import check_gpus
 from wellcar.runtime.record import Record, say_what_differs
 from wellcar.runtime.signals import Interrupted
 from wellcar.runtime.supervision import Supervision
-from wellcar.runtime.sweep_settings import Sweep, with_job_file
+from wellcar.runtime.sweep_settings import Sweep
 from wellcar.storage.store import open_store
 from wellcar.tracking.receipt import read_receipt
 from wellcar.tuning.children import Children
@@ -35,7 +35,7 @@ def main(argv: Sequence[str]) -> int:
     if {"--help", "-h"} & set(argv):
         print(usage())
         return 0
-    return _Driver(argv).run()
+    return _Driver(with_job_file(argv)).run()
 
 
 class _Driver(Supervision):
@@ -54,9 +54,9 @@ class _Driver(Supervision):
             return stopped_by(signal.SIGTERM)
 
     def _tune(self) -> Outcome:
-        request = read_request(with_job_file(self.argv), os.environ)
+        request = read_request(self.argv, os.environ)
         self.failure = failure_file(self.argv, os.environ, request.settings.output_dir)
-        request, sweep = self.request, self.sweep = read_plan(request, parse_arguments(with_job_file(self.argv)).values)
+        request, sweep = self.request, self.sweep = read_plan(request, parse_arguments(self.argv).values)
         load_ray(sweep.settings)
         gpus, driver = (0, {}) if sweep.settings.address else check_gpus(request.settings)
         os.environ.update(driver)
@@ -97,8 +97,7 @@ class _Driver(Supervision):
         say_what_differs(job.identity, [root])
         record.open(job.name, job.identity, self.request.platform, folders.runs or folders.output)
         self.record = record
-        if folders.runs and not reads_latest(self.request):
-            point_latest(folders.runs, folders.output)
+        self.take_latest(folders, self.request)
         self.forget_failures(stale)
         given = {name: value for name, value in job.identity.settings.items() if name != "sweep"}
         about = self.sweep.settings.model_dump(mode="json", exclude_none=True)
