@@ -49,6 +49,7 @@ def main() -> int:
         del os.environ[name]
     switch_off_telemetry()
     os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_MODEL_CATALOG_URI="")
+    os.environ.update(SPEED_FASHION=str(options.fashion.resolve()), GLOO_SOCKET_IFNAME="lo")
     # sagemaker-mlflow warns on every request to another server.
     logging.getLogger("mlflow.tracking.request_header.registry").disabled = True
     with tempfile.TemporaryDirectory(prefix="wellcar-speed-") as work:

@@ -1,40 +1,18 @@
-"""Run contenders as processes of their own, in interleaved rounds, and sum up what they did."""
+"""Measure in interleaved rounds, and sum up."""
 
 import contextlib
-import json
-import os
 import statistics
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-import psutil
+from race import race
+from running import Contender, Running
 
 HERE = Path(__file__).parent
 Result = TypeVar("Result")
-
-
-class Finished(NamedTuple):
-    folder: Path
-    started: float
-    ended: float
-    output: str
-    megabytes: float
-    """With `watch`, the peak of what its processes together held, apart from mapped files."""
-
-    def times(self) -> list[float]:
-        """When each step began."""
-        return list(json.loads((self.folder / "times.json").read_text()))
-
-    def pace(self) -> float:
-        """Steps a second. The first tenth is a warm-up."""
-        times = self.times()
-        times = times[len(times) // 10 :]
-        return (len(times) - 1) / (times[-1] - times[0])
 
 
 @dataclass(frozen=True)
@@ -68,34 +46,23 @@ class Bench:
     scale: float
 
     def scaled(self, amount: int) -> int:
-        return max(3, round(amount * self.scale))
+        return max(1, round(amount * self.scale))
 
     @contextlib.contextmanager
-    def run(
-        self, *command: object, steps: int = 0, expect: int = 0, watch: bool = False, **variables: str
-    ) -> Iterator[Finished]:
+    def run(self, contender: Contender, expect: int = 0, watch: bool = False) -> Iterator[Running]:
         """Run to the end in a new folder, which lasts as long as the block."""
-        with tempfile.TemporaryDirectory(dir=self.work) as name, tempfile.TemporaryFile("w+") as log:
-            shared = {
-                "SPEED_STEPS": str(steps),
-                "SPEED_TIMES": f"{name}/times.json",
-                "SPEED_FASHION": str(self.fashion),
-            }
-            environ = {**os.environ, **shared, **variables}
-            started, peak = time.time(), 0
-            with psutil.Popen(list(map(str, command)), cwd=name, env=environ, stdout=log, stderr=log) as process:
-                while watch and process.poll() is None:
-                    peak = max(peak, _own_memory(process))
-                    time.sleep(0.05)
-            ended = time.time()
-            log.seek(0)
-            if process.returncode != expect:
-                sys.exit(f"{' '.join(map(str, command))} ended with {process.returncode}:\n{log.read()[-4000:]}")
-            yield Finished(Path(name), started, ended, log.read(), peak / 1e6)
+        with Running(contender, self.work) as running:
+            running.start().finish(expect, watch)
+            yield running
 
-    def pace(self, *command: object, steps: int, **variables: str) -> float:
-        with self.run(*command, steps=steps, **{"OMP_NUM_THREADS": "1", **variables}) as finished:  # type: ignore[arg-type]
-            return finished.pace()
+    def race(self, contenders: Mapping[str, Contender]) -> dict[str, list[float]]:
+        """Each one's steps a second in each round."""
+        results: dict[str, list[float]] = {}
+        for turn in range(self.rounds):
+            for name, pace in race(contenders, self.work).items():
+                results.setdefault(name, []).append(pace)
+                print(f"round {turn + 1}, {name}: {pace}", file=sys.stderr, flush=True)
+        return results
 
     def interleave(self, contenders: Mapping[str, Callable[[], Result]]) -> dict[str, list[Result]]:
         """Every other round runs backwards, so that a machine which drifts favours none."""
@@ -107,8 +74,9 @@ class Bench:
         return results
 
 
-def wellcar(**settings: object) -> list[str]:
-    return [sys.executable, "-m", "wellcar", "train", *(f"--{name}={value}" for name, value in settings.items())]
+def wellcar(**settings: object) -> Contender:
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    return Contender([sys.executable, "-m", "wellcar", "train", *flags], int(str(settings.get("max_steps", 0))))
 
 
 def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
@@ -128,11 +96,3 @@ def show(results: Mapping[str, Sequence[float]], what: str, unit: str, digits: i
     for name, values in results.items():
         print(f"| {name} | {spread(values, digits)} | {spread(ratios(values, first), 2)} |")
     print(flush=True)
-
-
-def _own_memory(process: psutil.Process) -> int:
-    with contextlib.suppress(psutil.Error):
-        return sum(
-            part.rss - part.shared for part in map(psutil.Process.memory_info, [process, *process.children(True)])
-        )
-    return 0

@@ -1,5 +1,8 @@
 """wellcar's side: tasks with the stopwatch in their models."""
 
+import json
+import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,6 +10,7 @@ from torch import nn
 
 import wellcar
 import workloads
+from stopwatch import timed
 from wellcar.tasks.image.task import ImageTask
 from wellcar.tasks.text.task import TextTask
 
@@ -22,6 +26,17 @@ class Mlp(wellcar.Task):
         return nn.functional.cross_entropy(model(batch["features"]), batch["target"])
 
 
+class StepEnds(wellcar.Callback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step(self, run: Any) -> None:
+        self.times.append(time.time())
+
+    def on_end(self, run: Any, metrics: Any) -> None:
+        Path("ends.json").write_text(json.dumps(self.times))
+
+
 class Wide(wellcar.Task):
     class Settings(wellcar.Settings):
         megabytes: int = 400
@@ -35,12 +50,15 @@ class Wide(wellcar.Task):
     def loss(self, model: Any, batch: Any) -> torch.Tensor:
         return model(batch["value"].expand(-1, model[0].in_features)).square().mean()
 
+    def callbacks(self) -> list[wellcar.Callback]:
+        return [StepEnds()]
+
 
 class Image(ImageTask):
     def model(self) -> nn.Module:
-        return workloads.timed(super().model())
+        return timed(super().model())
 
 
 class Text(TextTask):
     def model(self) -> nn.Module:
-        return workloads.timed(super().model())
+        return timed(super().model())

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import workloads
+from stopwatch import steps, timed
 
 
 def train(model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Any]) -> None:
@@ -37,7 +38,7 @@ def library(weights: str) -> None:
 
     model = workloads.mlp()
     optimizer, batches = workloads.adam(model, tuned=False), workloads.loader(tuned=False)
-    wellcar.Trainer(max_steps=workloads.steps()).run(batches, model, optimizer, cross_entropy)
+    wellcar.Trainer(max_steps=steps()).run(batches, model, optimizer, cross_entropy)
     torch.save(model.state_dict(), weights)
 
 
@@ -47,8 +48,12 @@ def cnn(batch_size: str) -> None:
 
     images, labels = workloads.fashion()
     images = ((images - images.mean()) / images.std()).view(-1, 1, 28, 28)
-    model = workloads.timed(SmallCNN((1, 28, 28), 10).to(memory_format=torch.channels_last))
-    train(model, workloads.adam(model, tuned=True), workloads.IndexBatches(images, labels, size=int(batch_size)))
+    model = timed(SmallCNN((1, 28, 28), 10).to(memory_format=torch.channels_last))
+    if processes := int(os.environ.get("WORLD_SIZE", 0)):
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+    batches = workloads.IndexBatches(images, labels, size=int(batch_size) // (processes or 1))
+    train(model, workloads.adam(model, tuned=True), batches)
 
 
 def minilm(name: str, table: str, batch_size: str, max_length: str) -> None:
@@ -59,7 +64,7 @@ def minilm(name: str, table: str, batch_size: str, max_length: str) -> None:
     tokenizer, texts = AutoTokenizer.from_pretrained(name), [row["text"] for row in rows]
     tokens = tokenizer(texts, padding=True, truncation=True, max_length=int(max_length), return_tensors="pt")
     labels = torch.tensor([int(row["label"]) for row in rows])
-    model = workloads.timed(AutoModelForSequenceClassification.from_pretrained(name, num_labels=2).train())
+    model = timed(AutoModelForSequenceClassification.from_pretrained(name, num_labels=2).train())
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
     batches = workloads.IndexBatches(labels, *tokens.values(), size=int(batch_size))
     for target, *inputs in workloads.endless(batches):

@@ -3,14 +3,13 @@
 import random
 import statistics
 import sys
-import uuid
-from functools import partial
 
 from bench import HERE, Bench, Verdict, ratios, show, wellcar
+from race import LAPS
+from running import Contender
 from support.jobs import assert_same_weights
 from support.mlflow_server import MlflowServer, Proxy, points, runs
 
-LOOPS = (sys.executable, HERE / "loops.py")
 PEERS = {
     "Ignite": "ignite",
     "Fabric": "fabric",
@@ -19,6 +18,7 @@ PEERS = {
     "Lightning": "lightning",
 }
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
 BY_HAND = "hand-written loop"
 # What the hand-written loops do, in place of the built-in tasks' own recipes.
 PLAIN = {"optimizer": "adam", "weight_decay": 0, "schedule": "constant", "warmup": 0, "clip_norm": 0}
@@ -26,31 +26,29 @@ PLAIN |= {"validation_fraction": 0}
 
 
 def mlp(bench: Bench) -> list[Verdict]:
-    steps, tracked = bench.scaled(10_000), "wellcar, every step to MLflow, checkpoints on"
+    steps, tracked = _steps(bench, 100), "wellcar, every step to MLflow, checkpoints on"
     job = {"task": f"{HERE / 'jobs.py'}:Mlp", "train": bench.fashion, "optimizer": "adam", "max_steps": steps}
+    peer = [bench.peers, HERE / "peers.py"]
     with MlflowServer(bench.work) as server, Proxy(server, latency=0.05) as proxy:
-
-        def with_everything() -> float:
-            name = uuid.uuid4().hex
-            tracking = {"trackers": "mlflow", "mlflow_uri": proxy.uri, "experiment": name, "log_every": 1}
-            pace = bench.pace(*wellcar(**job, **tracking, checkpoint_every=1000), steps=steps)
-            (run,) = runs(server.client, name)
-            if [step for step, _ in points(server.client, run.info.run_id, "batch_loss")] != [*range(1, steps + 1)]:
-                sys.exit("MLflow does not have each step once.")
-            return pace
-
-        contenders = {
-            BY_HAND: partial(bench.pace, *LOOPS, "mlp", steps=steps),
-            tracked: with_everything,
-            "wellcar, untracked": partial(bench.pace, *wellcar(**job, trackers="none"), steps=steps),
-        }
-        peer = partial(bench.pace, bench.peers, HERE / "peers.py", steps=steps // 2)
-        for way in ("default", "tuned"):
-            contenders |= {f"{title}, {way}": partial(peer, name, way) for title, name in PEERS.items()}
-        contenders["Lightning, every step to MLflow"] = partial(
-            peer, "lightning", "default", steps=bench.scaled(50), MLFLOW_TRACKING_URI=proxy.uri
+        tracking = {"trackers": "mlflow", "mlflow_uri": proxy.uri, "experiment": "speed", "log_every": 1}
+        found = bench.race(
+            {
+                BY_HAND: _loop(steps, "mlp"),
+                tracked: wellcar(**job, **tracking, checkpoint_every=1000),
+                "wellcar, untracked": wellcar(**job, trackers="none"),
+                **{
+                    f"{title}, {way}": Contender([*peer, name, way], steps)
+                    for way in ("default", "tuned")
+                    for title, name in PEERS.items()
+                },
+                "Lightning, every step to MLflow": Contender(
+                    [*peer, "lightning", "default"], LAPS, {"MLFLOW_TRACKING_URI": proxy.uri}
+                ),
+            }
         )
-        found = bench.interleave(contenders)
+        arrived = [points(server.client, run.info.run_id, "batch_loss") for run in runs(server.client, "speed")]
+    if [[step for step, _ in run] for run in arrived] != [[*range(1, steps + 1)]] * bench.rounds:
+        sys.exit("MLflow does not have each of wellcar's steps once.")
     show(found, "MLP", "steps/s", 0)
     fastest = max((f"{title}, default" for title in PEERS), key=lambda name: statistics.median(found[name]))
     return [
@@ -62,27 +60,28 @@ def mlp(bench: Bench) -> list[Verdict]:
 def library(bench: Bench) -> list[Verdict]:
     import torch
 
-    loops = {"plain loop": "plain", "wellcar.Trainer": "library"}
-    run = partial(bench.pace, *LOOPS, steps=bench.scaled(4000))
-    found = bench.interleave({title: partial(run, name, bench.work / name) for title, name in loops.items()})
+    loops = {"plain loop": "plain", "`wellcar.Trainer`": "library"}
+    found = bench.race({title: _loop(_steps(bench, 80), name, bench.work / name) for title, name in loops.items()})
     assert_same_weights(*(torch.load(bench.work / name) for name in loops.values()))
     show(found, "MLP, a DataLoader and a plain Adam", "steps/s", 0)
-    return [Verdict("Trainer against a plain loop, to the same weights", ratios(*[*found.values()][::-1]), 1.05, True)]
+    plain, ours = found.values()
+    return [Verdict("`Trainer` against a plain loop, to the same weights", ratios(ours, plain), 1.05, True)]
 
 
 def cnn(bench: Bench) -> list[Verdict]:
-    steps, size = bench.scaled(500), 128
+    steps, size = _steps(bench, 4), 128
     job = {"task": f"{HERE / 'jobs.py'}:Image", "train": bench.fashion, "augment": "none", "lr": 1e-3, **PLAIN}
     job |= {"batch_size": size, "max_steps": steps}
-    found = bench.interleave(
+    found = bench.race(
         {
-            BY_HAND: partial(bench.pace, *LOOPS, "cnn", size, steps=steps),
-            "wellcar": partial(bench.pace, *wellcar(**job), steps=steps),
-            "wellcar, two processes": partial(bench.pace, *wellcar(**job, processes=2), steps=steps),
+            BY_HAND: _loop(steps, "cnn", size),
+            "wellcar": wellcar(**job),
+            f"{BY_HAND}, two processes": Contender([*TORCHRUN, HERE / "loops.py", "cnn", size], steps),
+            "wellcar, two processes": wellcar(**job, processes=2),
         }
     )
     show(found, "CNN", "steps/s", 1)
-    by_hand, one, two = found.values()
+    by_hand, one, _, two = found.values()
     return [
         Verdict("CNN against the hand-written loop", ratios(one, by_hand), 0.97, True),
         Verdict("CNN, two processes against one", ratios(two, one), 1.6, True),
@@ -90,17 +89,20 @@ def cnn(bench: Bench) -> list[Verdict]:
 
 
 def minilm(bench: Bench) -> list[Verdict]:
-    steps, size, tokens, table = bench.scaled(60), 16, 32, bench.work / "texts.csv"
+    steps, size, tokens, table = _steps(bench, 1), 16, 32, bench.work / "texts.csv"
     # Each text is cut to the same length, so that no batch is cheaper than another.
     rng, words = random.Random(0), [word for word in str(__doc__).split() if word.isalpha()]
     table.write_text("text,label\n" + "".join(f"{' '.join(rng.choices(words, k=40))},{n % 2}\n" for n in range(2000)))
     job = {"task": f"{HERE / 'jobs.py'}:Text", "train": table, "target": "label", "model": MINILM, "lr": 1e-4, **PLAIN}
     job |= {"batch_size": size, "max_length": tokens, "max_steps": steps}
-    found = bench.interleave(
-        {
-            BY_HAND: partial(bench.pace, *LOOPS, "minilm", MINILM, table, size, tokens, steps=steps),
-            "wellcar": partial(bench.pace, *wellcar(**job), steps=steps),
-        }
-    )
+    found = bench.race({BY_HAND: _loop(steps, "minilm", MINILM, table, size, tokens), "wellcar": wellcar(**job)})
     show(found, "MiniLM", "steps/s", 2)
     return [Verdict("MiniLM against the hand-written loop", ratios(found["wellcar"], found[BY_HAND]), 0.97, True)]
+
+
+def _steps(bench: Bench, lap: int) -> int:
+    return LAPS * bench.scaled(lap)
+
+
+def _loop(steps: int, *arguments: object) -> Contender:
+    return Contender([sys.executable, HERE / "loops.py", *arguments], steps)

@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import workloads
+from stopwatch import steps
 
 
 def ignite(tuned: bool) -> None:
@@ -26,8 +27,8 @@ def ignite(tuned: bool) -> None:
         optimizer.step()
 
     trainer = Engine(step) if tuned else create_supervised_trainer(model, optimizer, cross_entropy)
-    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=workloads.steps()), trainer.terminate)
-    trainer.run(batches, max_epochs=workloads.steps())
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=steps()), trainer.terminate)
+    trainer.run(batches, max_epochs=steps())
 
 
 def fabric(tuned: bool) -> None:
@@ -81,7 +82,7 @@ def transformers(tuned: bool) -> None:
         def floating_point_ops(self, inputs: Any) -> int:
             return 0
 
-    same = {"max_steps": workloads.steps(), "per_device_train_batch_size": workloads.BATCH, "max_grad_norm": 0}
+    same = {"max_steps": steps(), "per_device_train_batch_size": workloads.BATCH, "max_grad_norm": 0}
     same |= {"lr_scheduler_type": "constant", "use_cpu": True, "report_to": "none", "save_strategy": "no"}
     lean = {"disable_tqdm": True, "logging_strategy": "no", "logging_nan_inf_filter": False} if tuned else {}
     model = _WithLoss()
@@ -117,7 +118,7 @@ def lightning(tuned: bool) -> None:
 
     logging = {"logger": MLFlowLogger(tracking_uri=uri), "log_every_n_steps": 1} if uri else {"logger": False}
     options = {"barebones": True} if tuned else logging
-    Trainer(accelerator="cpu", max_steps=workloads.steps(), **options).fit(Module(), workloads.loader(tuned))
+    Trainer(accelerator="cpu", max_steps=steps(), **options).fit(Module(), workloads.loader(tuned))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """Seconds that are paid for without training: starting, reading a table, saving and ending."""
 
-import itertools
+import json
 import statistics
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bench import HERE, Bench, Finished, Verdict, ratios, show, wellcar
+from bench import HERE, Bench, Verdict, ratios, show, wellcar
 from generated import write_table
+from running import Contender, Running
 from wellcar.journal.reader import history
 
 BARE = """
@@ -18,6 +20,7 @@ model(torch.ones(64, 8)).sum().backward()
 optimizer.step()
 print(time.time())
 """
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 READ_CSV = "import sys, time, pyarrow.csv; pyarrow.csv.read_csv(sys.argv[1]); print(time.time())"
 
 
@@ -25,7 +28,7 @@ def start(bench: Bench) -> list[Verdict]:
     table = write_table(bench.work / "small.csv", rows=2000)
 
     def ours() -> float:
-        with bench.run(*wellcar(train=table, target="label", max_steps=1)) as job:
+        with bench.run(wellcar(train=table, target="label", max_steps=1)) as job:
             return _step_times(job)[0] - job.started
 
     found = bench.interleave({"a bare script": partial(_until_printed, bench, BARE), "wellcar": ours})
@@ -35,12 +38,12 @@ def start(bench: Bench) -> list[Verdict]:
 
 def end(bench: Bench) -> list[Verdict]:
     job = {"train": write_table(bench.work / "medium.csv", rows=20_000), "target": "label", "patience": 0}
-    with bench.run(*wellcar(**job, max_steps=2000)) as trial:
+    with bench.run(wellcar(**job, max_steps=2000)) as trial:
         times = _step_times(trial)
     steps = round(bench.scaled(60) * 2000 / (times[-1] - times[0]))
 
     def ours() -> float:
-        with bench.run(*wellcar(**job, max_steps=steps - steps % 10)) as run:
+        with bench.run(wellcar(**job, max_steps=steps - steps % 10)) as run:
             times = _step_times(run)
             if "has not confirmed" in run.output:
                 sys.exit(run.output)
@@ -51,15 +54,15 @@ def end(bench: Bench) -> list[Verdict]:
 
 
 def answers(bench: Bench) -> list[Verdict]:
-    def seconds(*command: object, expect: int) -> float:
-        with bench.run(*command, expect=expect) as run:
+    def seconds(contender: Contender, expect: int) -> float:
+        with bench.run(contender, expect=expect) as run:
             return run.ended - run.started
 
     typo = wellcar(train=write_table(bench.work / "small.csv", rows=2000), target="label", hiden=8)
     found = bench.interleave(
         {
-            "`wellcar --help`": partial(seconds, sys.executable, "-m", "wellcar", "--help", expect=0),
-            "a misspelt setting": partial(seconds, *typo, expect=2),
+            "`wellcar --help`": partial(seconds, Contender([sys.executable, "-m", "wellcar", "--help"]), expect=0),
+            "a misspelt setting": partial(seconds, typo, expect=2),
         }
     )
     return [Verdict(name, values, 0.5, False, " s") for name, values in found.items()]
@@ -71,14 +74,14 @@ def checkpoint(bench: Bench) -> list[Verdict]:
     job |= {"lr": 1e-6, "checkpoint_every": every, "max_steps": 4 * every + 1, "trackers": "none"}
 
     def saving() -> float:
-        with bench.run(sys.executable, HERE / "loops.py", "save", megabytes, OMP_NUM_THREADS="1") as run:
+        with bench.run(Contender([sys.executable, HERE / "loops.py", "save", megabytes], variables=ONE_THREAD)) as run:
             return statistics.median(map(float, run.output.split()[1:]))
 
     def ours() -> float:
-        """How much longer than usual a step takes when a checkpoint follows it."""
-        with bench.run(*wellcar(**job), steps=4 * every + 1, OMP_NUM_THREADS="1") as run:
-            gaps = [later - earlier for earlier, later in itertools.pairwise(run.times())]
-        return statistics.median(gaps[2 * every - 1 :: every]) - statistics.median(gaps)
+        """From the end of a step to the start of the next, where a checkpoint comes between, after the first."""
+        with bench.run(replace(wellcar(**job), variables=ONE_THREAD)) as run:
+            starts, ends = run.times(), json.loads((run.folder / "ends.json").read_text())
+        return statistics.median(starts[step] - ends[step - 1] for step in range(2 * every, len(starts), every))
 
     found = bench.interleave({"`torch.save`": saving, "wellcar": ours})
     show(found, f"a checkpoint of {megabytes} MB", "seconds", 3)
@@ -92,8 +95,8 @@ def large_csv(bench: Bench) -> list[Verdict]:
     table = write_table(bench.work / "large.csv", megabytes=megabytes)
 
     def ours() -> float:
-        with bench.run(*wellcar(train=table, target="label", max_steps=1), watch=True) as job:
-            peaks.append(job.megabytes / 1000)
+        with bench.run(wellcar(train=table, target="label", max_steps=1), watch=True) as job:
+            peaks.append(job.peak_bytes / 1e9)
             return _step_times(job)[0] - job.started
 
     found = bench.interleave({"`read_csv`": partial(_until_printed, bench, READ_CSV, table), "wellcar": ours})
@@ -106,10 +109,10 @@ def large_csv(bench: Bench) -> list[Verdict]:
 
 
 def _until_printed(bench: Bench, program: str, *arguments: Path) -> float:
-    with bench.run(sys.executable, "-c", program, *arguments) as run:
+    with bench.run(Contender([sys.executable, "-c", program, *arguments])) as run:
         return float(run.output.split()[-1]) - run.started
 
 
-def _step_times(job: Finished) -> list[float]:
+def _step_times(job: Running) -> list[float]:
     events = history(job.folder / "outputs/latest/journal.jsonl")
     return [item["time"] / 1000 for item in events if item.get("scope") == "step"]

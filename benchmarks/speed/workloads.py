@@ -1,9 +1,7 @@
-"""The data, the models and the stopwatch that every contender shares. It needs only torch and numpy."""
+"""The data and the models that every contender shares. It needs only torch and numpy."""
 
 import gzip
-import json
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from stopwatch import steps, timed
+
 BATCH = 64
 LR = 1e-3
-
-
-def steps() -> int:
-    return int(os.environ["SPEED_STEPS"])
-
-
-def timed(model: nn.Module) -> nn.Module:
-    """Note when each training pass starts. The clock is in the model, so it is the same under every trainer."""
-    times: list[float] = []
-    last = steps()
-
-    def tick(module: nn.Module, _inputs: Any) -> None:
-        if module.training:
-            times.append(time.time())
-            if len(times) == last and os.environ.get("RANK", "0") == "0":
-                Path(os.environ["SPEED_TIMES"]).write_text(json.dumps(times))
-
-    model.register_forward_pre_hook(tick)
-    return model
 
 
 def fashion() -> tuple[torch.Tensor, torch.Tensor]:
