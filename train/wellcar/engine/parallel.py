@@ -52,10 +52,10 @@ class Parallel:
         if self.sharded:
             self._wrapped = _shard(_Objective(task, model), world)
         elif world.size > 1:
-            # Without this option DDP rebuilds its buckets after a process's first step, which changes the order of
+            # Without the first option DDP rebuilds its buckets after a process's first step, which changes the order of
             # its sums: a resume on three or more ranks would not be exact.
             self._wrapped = nn.parallel.DistributedDataParallel(
-                _Objective(task, model.to(world.device)), find_unused_parameters=True
+                _Objective(task, model.to(world.device)), find_unused_parameters=True, gradient_as_bucket_view=True
             )
         else:
             model.to(world.device)

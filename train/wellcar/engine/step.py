@@ -56,13 +56,16 @@ class Stepper:
         # The true count is known only after the last piece on the last rank. Until then a nominal one keeps the
         # gradients at about their size, which fp16 needs.
         sums: Any = 0
+        summing = None
         for piece in pieces:
             with contextlib.nullcontext() if piece is pieces[-1] else self.parallel.accumulating():
                 total, count = weigh(self._forward(piece), piece)
+                sums = sums + torch.stack([total.detach(), count])
+                if self._world.size > 1 and piece is pieces[-1]:
+                    summing = dist.all_reduce(sums, async_op=True)  # It travels during the backward pass.
                 self._backward(total / self._nominal)
-            sums = sums + torch.stack([total.detach(), count])
-        if self._world.size > 1:
-            dist.all_reduce(sums)
+        if summing:
+            summing.wait()
         divisor = torch.where(sums[1] > 0, sums[1], 1)
         with torch.no_grad():
             # The ranks' gradients have been averaged, not summed.

@@ -1,5 +1,6 @@
 """What a worker does in `wellcar train`."""
 
+import os
 import signal
 
 import torch
@@ -17,6 +18,7 @@ from wellcar.journal.writer import Journal
 from wellcar.runtime.assembly import assemble, load_task, new_model
 from wellcar.runtime.outcome import Outcome, stopped_by
 from wellcar.runtime.outputs import write_outputs, write_summary
+from wellcar.runtime.system import wake_gently
 from wellcar.runtime.transport import ask_nccl_to_log, describe_transport
 from wellcar.storage.store import open_store
 from wellcar.tracking.user_log import attach
@@ -50,6 +52,8 @@ def train(heartbeat: Heartbeat, job: Job) -> Outcome:
 
 def join_ranks(job: Job) -> World:
     device = choose_device(job.settings.device)
+    if device.type == "cpu" and os.environ["WORLD_SIZE"] != "1":
+        wake_gently()
     if job.cluster.size == 1:
         # One host needs no port, so any number of jobs can run side by side.
         return join_world(device, (job.scratch / "rendezvous").as_uri())
