@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from wellcar.engine import shortcuts
 from wellcar.engine.batches import Piece, Share
 from wellcar.engine.device import autocast, choose_precision
 from wellcar.engine.parallel import Parallel
@@ -33,7 +34,7 @@ class Stepper:
 
     def backward(self, share: Share) -> tuple[torch.Tensor, Count]:
         """Leave the gradients of the global batch's mean loss. Returns that loss, and the count that it covers."""
-        self.optimizer.zero_grad()
+        shortcuts.zero_grad(self.optimizer)
         if self._world.size > 1 or len(share.pieces) > 1:
             return self._accumulate(share.pieces)
         loss = self._forward(share.pieces[0])
@@ -50,7 +51,7 @@ class Stepper:
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
-            self.optimizer.step()
+            shortcuts.step(self.optimizer)
 
     def _accumulate(self, pieces: list[Piece]) -> tuple[torch.Tensor, torch.Tensor]:
         # The true count is known only after the last piece on the last rank. Until then a nominal one keeps the

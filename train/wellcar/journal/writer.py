@@ -10,6 +10,8 @@ from typing import Any
 from wellcar.journal.events import Event, Role
 from wellcar.journal.stamp import stamp
 
+_encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
+
 
 def event(kind: str, **fields: Any) -> Event:
     return {"kind": kind, "time": int(time.time() * 1000), **fields}
@@ -23,7 +25,7 @@ class Journal:
         self.extend([event(kind, **fields)])
 
     def extend(self, events: Iterable[Event]) -> None:
-        data = "".join(json.dumps(item, separators=(",", ":"), default=str) + "\n" for item in events).encode()
+        data = "".join(_encode(item) + "\n" for item in events).encode()
         try:
             # One unbuffered write in append mode, so that lines from several processes never mix.
             with open(self.path, "a+b", buffering=0) as file:
