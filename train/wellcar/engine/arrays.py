@@ -47,16 +47,19 @@ class Arrays:
             room = min(room, torch.cuda.mem_get_info(device)[0])
         if size > room // 8:
             return None
-        return Arrays({name: column.to(device) for name, column in self.take(torch.arange(len(self))).items()})
+        rows = torch.arange(len(self)) if self.rows is None else torch.from_numpy(self.rows)
+        return Arrays({name: _take(column, rows).to(device) for name, column in self.columns.items()})
 
 
 def _positions(rows: npt.NDArray[Any], length: int) -> npt.NDArray[np.int64]:
     if rows.dtype == bool and len(rows) != length:
         raise ValueError(f"Arrays has {length} rows, but its mask has {len(rows)}.")
-    return np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64, copy=False)
+    return np.flatnonzero(rows) if rows.dtype == bool else np.require(rows, np.int64, "CW")
 
 
 def _take(column: Any, indices: torch.Tensor) -> torch.Tensor:
     if isinstance(column, torch.Tensor):
         return column.index_select(0, indices.to(column.device))
-    return torch.from_numpy(np.asarray(column[indices.numpy()]))
+    # `take` is the faster, but would first copy the whole of an array that is not contiguous.
+    rows, plain = indices.numpy(), column.flags.c_contiguous and column.flags.aligned
+    return torch.from_numpy(np.asarray(column.take(rows, 0) if plain else column[rows]))

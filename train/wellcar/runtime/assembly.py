@@ -25,6 +25,7 @@ from wellcar.job.settings import Settings
 from wellcar.job.values import merge, validate
 from wellcar.model.description import open_model
 from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
+from wellcar.runtime.system import keep_freed_memory
 from wellcar.tasks.catalogue import task_class
 
 
@@ -88,6 +89,7 @@ def assemble(
     randomness.seed_all(randomness.derive(seed, "training", world.rank), world.device)
     if resumed:
         session.state.load_state_dict(checkpoint)
+    keep_freed_memory()  # Not sooner, or it would keep what reading the data has freed.
     return session
 
 

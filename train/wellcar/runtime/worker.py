@@ -16,7 +16,6 @@ from wellcar.job.heartbeat import Heartbeat
 from wellcar.job.imports import import_quickly
 from wellcar.job.job import Job
 from wellcar.runtime.outcome import explain
-from wellcar.runtime.system import keep_freed_memory
 
 
 def main(descriptor: int, folder: Path) -> None:
@@ -37,7 +36,6 @@ def main(descriptor: int, folder: Path) -> None:
     if isinstance(job := arguments[0], Job):
         secrets.remember(job.values)
         folders += [job.folders.output, job.folders.model]
-    keep_freed_memory()
     module, _, name = function.partition(":")
     try:
         # An optimizer's first step imports torch._dynamo, which is as large as torch itself.

@@ -15,6 +15,7 @@ from wellcar.data.cells import Flags, as_array, floats
 from wellcar.data.names import align, listing
 from wellcar.data.origin import origin, place
 from wellcar.data.tables import read_table
+from wellcar.data.threads import in_threads
 from wellcar.job.channel import Channel
 from wellcar.job.console import warn
 from wellcar.job.errors import UserError
@@ -108,8 +109,8 @@ def encode_channel(channel: Channel, state: State, settings: TabularSettings, fo
 
 
 def _parsed_batches(channel: Channel, state: State, settings: TabularSettings, splitting: bool) -> Iterator[pa.Table]:
-    for batch in read_table(channel, columns=state["columns"], target=state["target"], settings=settings):
-        yield parsed_batch(batch, state, spelling_of(state, settings), splitting)
+    batches = read_table(channel, columns=state["columns"], target=state["target"], settings=settings)
+    return in_threads(lambda batch: parsed_batch(batch, state, spelling_of(state, settings), splitting), batches)
 
 
 def _encoded(
@@ -117,18 +118,22 @@ def _encoded(
 ) -> Iterator[spool.Columns]:
     spelling, counts = spelling_of(state, settings), Counter[str]()
     rows, unknown = 0, np.zeros(len(state["categories"]))
-    for batch in batches:
+
+    def encode(batch: pa.Table) -> tuple[spool.Columns, Flags, Mapping[str, int]]:
         target, labelled = read_target(batch, state, spelling)
         if state["classes"]:
-            counts.update(count_labels(batch[state["target"]], spelling.missing))
+            labels = count_labels(batch[state["target"]], spelling.missing)
         else:
-            counts.update({"": int((~labelled).sum()), "value": int(labelled.sum())})
+            labels = Counter({"": int((~labelled).sum()), "value": int(labelled.sum())})
             target = ((target - state["target_mean"]) / state["target_scale"]).astype(np.float32)
         # A column that showed its first value in a later batch was not parsed in this one.
         present = set(batch.column_names)
         columns = {name: as_array(batch[name]) if name in present else pa.nulls(len(batch)) for name in state["kinds"]}
-        arrays = features.encode(columns, state, spelling.missing) | {"target": target}
-        rows, unknown = rows + len(batch), unknown + (arrays["categories"] == 0).sum(0)
+        return features.encode(columns, state, spelling.missing) | {"target": target}, labelled, labels
+
+    for arrays, labelled, labels in in_threads(encode, batches):
+        counts.update(labels)
+        rows, unknown = rows + len(labelled), unknown + (arrays["categories"] == 0).sum(0)
         yield arrays if labelled.all() else {name: array[labelled] for name, array in arrays.items()}
     check_labels(counts, state["classes"] or ["value"], channel.name)
     if strange := [one["column"] for one, count in zip(state["categories"], unknown, strict=True) if count > rows / 2]:

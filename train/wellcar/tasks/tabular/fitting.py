@@ -13,6 +13,7 @@ from wellcar.data.cells import Flags, Floats, as_array, as_text, find_unit, floa
 from wellcar.data.names import find_column, find_target, listing
 from wellcar.data.origin import origin
 from wellcar.data.tables import read_table
+from wellcar.data.threads import in_threads
 from wellcar.job.channel import Channel
 from wellcar.job.console import say, warn
 from wellcar.job.errors import UserError
@@ -114,12 +115,16 @@ def _survey(
             elif kind := infer_kind(name, text, spelling.missing):
                 kinds[name] = kind
 
-    infer(head, _HEAD_ROWS)
-    for batch in itertools.chain((head.pop(0) for _ in range(len(head))), rest):
+    def with_kinds(batch: pa.Table) -> tuple[pa.Table, dict[str, Any]]:
         infer([batch], None)
+        return batch, {**state, "kinds": dict(kinds)}
+
+    infer(head, _HEAD_ROWS)
+    batches = map(with_kinds, itertools.chain((head.pop(0) for _ in range(len(head))), rest))
+    for batch in in_threads(lambda item: parsed_batch(*item, spelling), batches):
         if len(counts) <= MAX_CLASSES + 1:
             counts.update(count_labels(batch[state["target"]], spelling.missing))
-        yield parsed_batch(batch, state, spelling)
+        yield batch
 
 
 def _describe_target(state: dict[str, Any], target: Any, held: Flags) -> None:

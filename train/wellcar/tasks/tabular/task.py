@@ -59,6 +59,7 @@ class TabularTask(Task):
             sets["train"] = Arrays(columns, np.flatnonzero(~held) if held.any() else None)
             if held.any():
                 sets["validation"] = Arrays(columns, np.flatnonzero(held))
+        pa.default_memory_pool().release_unused()  # Before the loop copies the table into memory.
         return sets
 
     def dataset(self, channel: Channel) -> Arrays:
