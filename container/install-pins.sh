@@ -3,8 +3,9 @@
 set -eu
 
 python=/opt/venv/bin/python
+pins=$(realpath "$1")
 $python -m pip install --quiet --no-cache-dir --target /tmp/uv "uv==$UV_VERSION"
-UV_HTTP_TIMEOUT=600 /tmp/uv/bin/uv pip install --no-deps --no-cache --python $python --requirements "$1" \
+UV_HTTP_TIMEOUT=600 /tmp/uv/bin/uv pip install --no-deps --no-cache --python $python --requirements "$pins" \
     ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"}
 rm -rf /tmp/uv
 
@@ -14,6 +15,11 @@ for package in matplotlib mpmath networkx pandas pyarrow scipy sklearn sympy; do
     if [ -d $package ]; then find $package -type d -name tests -prune -exec rm -rf {} +; fi
 done
 rm -rf ray/jars triton/backends/nvidia/lib/cupti*/*_static.a
+# cuSOLVER for several GPUs and NVRTC's alternative build, which no library here links or names.
+rm -f nvidia/*/lib/libcusolverMg.so* nvidia/*/lib/libnvrtc*.alt.so*
+# More than half of Triton's compiler is debugging data. Only the step that installs it may touch it: a later layer
+# would hold a second copy.
+if grep -q '^triton' "$pins" && [ -d triton ]; then strip --strip-debug triton/_C/*.so; fi
 
 # Without bytecode every job would compile its imports again. Some packages hold files for another Python version,
 # which fail here and are never imported.
