@@ -21,7 +21,7 @@ from wellcar.job.telemetry import switch_off_telemetry
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        *(paces.mlp, paces.library, paces.cnn, paces.minilm),
+        *(paces.mlp, paces.outage, paces.library, paces.cnn, paces.minilm),
         *(waits.start, waits.end, waits.answers, waits.checkpoint, waits.large_csv),
     )
 }
@@ -30,7 +30,7 @@ MEASURES = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="*", help=f"default: all of {', '.join(MEASURES)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="a factor on steps and sizes; 0.05 only tries it out")
     parser.add_argument("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist", help="its IDX files")
     parser.add_argument("--peers", default=".venv/peers/bin/python", help="a Python that has the other trainers")
@@ -40,7 +40,9 @@ def main() -> int:
     if options.rounds < 1 or options.scale <= 0:
         parser.error("--rounds and --scale must be above 0")
     chosen = options.measures or list(MEASURES)
-    if {"mlp", "library", "cnn"} & set(chosen) and not (options.fashion / "train-images-idx3-ubyte.gz").exists():
+    if {"mlp", "outage", "library", "cnn"} & set(chosen) and not (
+        options.fashion / "train-images-idx3-ubyte.gz"
+    ).exists():
         parser.error(
             f"Fashion-MNIST is not in {options.fashion}. Install Debian's dataset-fashion-mnist, or give --fashion"
         )

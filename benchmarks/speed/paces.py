@@ -3,6 +3,7 @@
 import random
 import statistics
 import sys
+from types import SimpleNamespace
 
 from bench import HERE, Bench, Verdict, ratios, show, wellcar
 from race import LAPS
@@ -27,8 +28,7 @@ PLAIN |= {"validation_fraction": 0}
 
 def mlp(bench: Bench) -> list[Verdict]:
     steps, tracked = _steps(bench, 100), "wellcar, every step to MLflow, checkpoints on"
-    job = {"task": f"{HERE / 'jobs.py'}:Mlp", "train": bench.fashion, "optimizer": "adam", "max_steps": steps}
-    peer = [bench.peers, HERE / "peers.py"]
+    job, peer = _mlp_job(bench, steps), [bench.peers, HERE / "peers.py"]
     with MlflowServer(bench.work) as server, Proxy(server, latency=0.05) as proxy:
         tracking = {"trackers": "mlflow", "mlflow_uri": proxy.uri, "experiment": "speed", "log_every": 1}
         found = bench.race(
@@ -55,6 +55,22 @@ def mlp(bench: Bench) -> list[Verdict]:
         Verdict("MLP, tracked, against the hand-written loop", ratios(found[tracked], found[BY_HAND]), 0.93, True),
         Verdict(f"MLP, tracked, against {fastest}", ratios(found[tracked], found[fastest]), 1.4, True),
     ]
+
+
+def outage(bench: Bench) -> list[Verdict]:
+    job, nowhere = _mlp_job(bench, _steps(bench, 100)) | {"log_every": 1}, SimpleNamespace(port=0)
+    with Proxy(nowhere, listening=False) as dead, Proxy(nowhere) as silent:
+        silent.faults[""] = "hang"
+        servers = {"is dead": dead.uri, "never answers": silent.uri}
+        jobs = {f"MLflow {name}": job | {"trackers": "mlflow", "mlflow_uri": uri} for name, uri in servers.items()}
+        impatient = {name: wellcar(**one, tracking_timeout=1) for name, one in jobs.items()}
+        found = bench.race({"no tracker": wellcar(**job, trackers="none"), **impatient})
+        waits = []
+        for one in jobs.values():
+            with bench.run(wellcar(**one | {"max_steps": LAPS})) as run:
+                waits.append(run.ended - run.times()[-1])
+    show(found, "MLP, every step logged", "steps/s", 0)
+    return [Verdict("last step to exit, with MLflow dead or silent", [max(waits)], 30, False, " s")]
 
 
 def library(bench: Bench) -> list[Verdict]:
@@ -102,6 +118,10 @@ def minilm(bench: Bench) -> list[Verdict]:
 
 def _steps(bench: Bench, lap: int) -> int:
     return LAPS * bench.scaled(lap)
+
+
+def _mlp_job(bench: Bench, steps: int) -> dict[str, object]:
+    return {"task": f"{HERE / 'jobs.py'}:Mlp", "train": bench.fashion, "optimizer": "adam", "max_steps": steps}
 
 
 def _loop(steps: int, *arguments: object) -> Contender:

@@ -7,14 +7,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 
 def steps() -> int:
     return int(os.environ["SPEED_STEPS"])
 
 
-def timed(model: nn.Module) -> nn.Module:
+def timed(model: Any) -> Any:
     if os.environ.get("RANK", "0") == "0":
         model.register_forward_pre_hook(_Stopwatch().tick)
     return model
@@ -30,7 +28,7 @@ class _Stopwatch:
             self.referee = socket.socket(socket.AF_UNIX)
             self.referee.connect("referee")
 
-    def tick(self, module: nn.Module, _inputs: Any) -> None:
+    def tick(self, module: Any, _inputs: Any) -> None:
         if not module.training or len(self.times) == self.last:
             return
         now = time.time()

@@ -40,10 +40,10 @@ def end(bench: Bench) -> list[Verdict]:
     job = {"train": write_table(bench.work / "medium.csv", rows=20_000), "target": "label", "patience": 0}
     with bench.run(wellcar(**job, max_steps=2000)) as trial:
         times = _step_times(trial)
-    steps = round(bench.scaled(60) * 2000 / (times[-1] - times[0]))
+    steps = int(round(bench.scaled(63) * 2000 / (times[-1] - times[0]), -1))  # Every tenth step is in the journal.
 
     def ours() -> float:
-        with bench.run(wellcar(**job, max_steps=steps - steps % 10)) as run:
+        with bench.run(wellcar(**job, max_steps=steps)) as run:
             times = _step_times(run)
             if "has not confirmed" in run.output:
                 sys.exit(run.output)
