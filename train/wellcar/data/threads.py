@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from wellcar.job.machine import cpu_count
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 # Each holds a batch in memory, and one reader cannot keep more busy.
 _MOST_THREADS = 4
 

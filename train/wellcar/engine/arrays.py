@@ -54,7 +54,7 @@ class Arrays:
 def _positions(rows: npt.NDArray[Any], length: int) -> npt.NDArray[np.int64]:
     if rows.dtype == bool and len(rows) != length:
         raise ValueError(f"Arrays has {length} rows, but its mask has {len(rows)}.")
-    return np.flatnonzero(rows) if rows.dtype == bool else np.require(rows, np.int64, "CW")
+    return np.flatnonzero(rows) if rows.dtype == bool else np.require(rows, np.int64, ["C", "W"])
 
 
 def _take(column: Any, indices: torch.Tensor) -> torch.Tensor:

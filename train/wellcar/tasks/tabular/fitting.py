@@ -121,7 +121,7 @@ def _survey(
 
     infer(head, _HEAD_ROWS)
     batches = map(with_kinds, itertools.chain((head.pop(0) for _ in range(len(head))), rest))
-    for batch in in_threads(lambda item: parsed_batch(*item, spelling), batches):
+    for batch in in_threads(lambda item: parsed_batch(item[0], item[1], spelling), batches):
         if len(counts) <= MAX_CLASSES + 1:
             counts.update(count_labels(batch[state["target"]], spelling.missing))
         yield batch
