@@ -1,6 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
+import wellcar
 from support.callbacks import StopAt
 from support.convolutions import train_convolutions
 from support.jobs import assert_same_weights, weights
@@ -40,3 +44,36 @@ def test_tf32_does_not_outlast_the_run():
         assert torch.backends.cuda.matmul.allow_tf32
         raise KeyError
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_tf32_leaves_a_choice_that_was_made_by_the_newer_switches():
+    program = (
+        "import torch; from wellcar.engine.device import matrix_products as products;"
+        "torch.backends.cuda.matmul.fp32_precision = 'tf32'\n"
+        "with products('tf32'): print(torch.backends.cuda.matmul.fp32_precision)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "tf32\n"
+
+
+def test_an_optimizer_that_keeps_state_under_a_name_resumes(tmp_path):
+    class Counting(torch.optim.SGD):
+        def step(self):
+            self.state["steps"] = self.state.get("steps", torch.zeros(())) + 1
+            super().step()
+
+    network = torch.nn.Linear(1, 1)
+    optimizer, batches = Counting(network.parameters()), [(torch.ones(1, 1), torch.ones(1, 1))]
+    for epochs in (2, 3):
+        wellcar.Trainer(checkpoint_dir=tmp_path).run(batches, network, optimizer, torch.nn.MSELoss(), epochs)
+    assert optimizer.state["steps"] == 3
+
+
+def test_a_model_of_torch_s_own_classes_is_compiled(monkeypatch):
+    graphs, real = [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda call, mode: real(call, backend=lambda one, _: graphs.append(one) or one)
+    )
+    graphed = {"compile": True, "compile_mode": "reduce-overhead"}
+    found = train_convolutions(micro_batch_size=4, **graphed)
+    assert graphs
+    assert_same_weights(found.state_dict(), train_convolutions(micro_batch_size=4).state_dict())

@@ -4,13 +4,15 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import wellcar
+from support import jobs
 from support.callbacks import StopAt, with_callback
 from support.convolutions import train_convolutions
-from support.jobs import free_port, weights
 from support.tagger import Tagger
 from wellcar.engine.transfer import Transfer
 
@@ -18,9 +20,14 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 GPU = "cuda:0"
 
 
+@pytest.fixture(autouse=True)
+def whole_fp32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 def assert_alike(first, second):
-    """A GPU's sums come in no fixed order, and its convolutions are TF32."""
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=5e-3)
+    """A GPU's sums come in no fixed order. One step moves a weight by about 0.001."""
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp32", "tf32", "fp16"])
@@ -68,9 +75,30 @@ def test_prefetch_and_channels_last_resume_to_the_usual_weights(tmp_path):
     assert_alike(train_convolutions(GPU, **fast), train_convolutions(GPU))
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune-no-cudagraphs"])
-def test_compiling_gives_the_usual_weights(mode):
-    assert_alike(train_convolutions(GPU, compile=True, compile_mode=mode), train_convolutions(GPU))
+@pytest.mark.parametrize(
+    ("mode", "piece"), [("default", 8), ("reduce-overhead", 8), ("reduce-overhead", 4), ("max-autotune", 8)]
+)
+def test_compiling_gives_the_usual_weights(mode, piece):
+    torch.compiler.reset()
+    graphs = counters["stats"]["unique_graphs"]
+    compiled = train_convolutions(GPU, compile=True, compile_mode=mode, micro_batch_size=piece)
+    assert counters["stats"]["unique_graphs"] > graphs
+    assert_alike(compiled, train_convolutions(GPU))
+
+
+@pytest.mark.parametrize(("data", "strategy"), [("rows.csv", "ddp"), ("images.npz", "ddp"), ("images.npz", "fsdp")])
+def test_the_command_learns_on_every_gpu(tmp_path, data, strategy):
+    labels = np.arange(400) % 2
+    noise = np.random.default_rng(0).integers(100, size=(400, 8, 8))
+    np.savez(tmp_path / "images.npz", x=(noise + 100 * labels[:, None, None]).astype(np.uint8), y=labels)
+    (tmp_path / "rows.csv").write_text("y,a\n" + "".join(f"{y},{y + n / 1000}\n" for n, y in enumerate(labels)))
+    job = {"train": data, "strategy": strategy, "epochs": 10, "trackers": "none"}
+    result = jobs.wellcar(
+        cwd=tmp_path, **job, **({"target": "y"} if data == "rows.csv" else {"augment": "shift,color"})
+    )
+    assert f" on {GPU} " in result.stderr
+    assert (" processes." in result.stderr) == (torch.cuda.device_count() > 1)
+    assert max(jobs.metric_lines(result.stdout)["val_accuracy"]) > 0.95
 
 
 def test_a_batch_that_the_gpu_cannot_hold_is_split(train, capsys):
@@ -87,11 +115,12 @@ def test_a_batch_that_the_gpu_cannot_hold_is_split(train, capsys):
 def test_two_gpus_over_nccl_give_the_weights_of_one(tmp_path):
     program = "from support.convolutions import *; train_convolutions('cuda', model_dir='model')"
     shared = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "WORLD_SIZE": "2", "NCCL_SOCKET_IFNAME": "lo"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
     # Both ranks see the same batches, so their mean gradient is one rank's.
     environments = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
     setup = "import os, torch; torch.cuda.set_device(int(os.environ['LOCAL_RANK'])); "
+    setup += "torch.backends.cudnn.allow_tf32 = False; "
     ranks = [subprocess.Popen([sys.executable, "-c", setup + program], cwd=tmp_path, env=env) for env in environments]
     assert [rank.wait() for rank in ranks] == [0, 0]
     alone = dict(train_convolutions(GPU).cpu().state_dict())
-    torch.testing.assert_close(weights(tmp_path / "model"), alone, rtol=0, atol=5e-3)
+    torch.testing.assert_close(jobs.weights(tmp_path / "model"), alone, rtol=0, atol=2e-4)

@@ -62,10 +62,13 @@ def matrix_products(precision: str) -> Iterator[None]:
 
     Beside bf16 it would touch only the products that a model keeps in fp32 on purpose, such as rotary positions.
     """
-    if precision != "tf32":
+    before = None
+    # torch refuses to answer once the user's code has set this by its newer switches. That choice then stands.
+    with contextlib.suppress(RuntimeError):
+        before = torch.get_float32_matmul_precision() if precision == "tf32" else None
+    if before is None:
         yield
         return
-    before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:
         yield

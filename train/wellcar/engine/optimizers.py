@@ -44,7 +44,8 @@ def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimiz
 
 def fit_state(optimizer: torch.optim.Optimizer) -> None:
     """Give the state its parameters' layout. A fused step walks both by address, and on the CPU it does not check."""
-    for parameter, state in optimizer.state.items():
+    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        state = optimizer.state.get(parameter, {})
         for name, value in state.items():
             alike = type(value) is torch.Tensor and value.shape == parameter.shape and not value.is_sparse
             if alike and value.stride() != parameter.stride():

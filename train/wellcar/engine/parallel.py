@@ -99,8 +99,9 @@ class Parallel:
 
     def load_optimizer(self, optimizer: torch.optim.Optimizer, saved: Mapping[str, Any] | None) -> None:
         outline = self._outline(saved)
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        state = {index: self._receive(entry, parameters[index]) for index, entry in outline["state"].items()}
+        parameters = dict(enumerate(parameter for group in optimizer.param_groups for parameter in group["params"]))
+        # Some optimizers also keep state under a name.
+        state = {index: self._receive(entry, parameters.get(index)) for index, entry in outline["state"].items()}
         # Whether the step is fused depends on this machine, not on the one that saved it.
         groups = [
             {**self._receive(old, None), **{key: new[key] for key in ("fused", "foreach") if key in new}}

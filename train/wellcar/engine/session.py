@@ -12,6 +12,7 @@ from wellcar.engine.batches import Batches
 from wellcar.engine.best import Best, check_monitor
 from wellcar.engine.callbacks import Callback
 from wellcar.engine.checkpoints import Checkpoints
+from wellcar.engine.compiling import compile_model
 from wellcar.engine.device import describe_device, matrix_products
 from wellcar.engine.length import Length, describe_epochs
 from wellcar.engine.loop import Loop
@@ -76,7 +77,7 @@ class Session:
             "val_loss" if validation and (keep_best or settings.patience) else "loss" if settings.patience else None
         )
         if settings.compile:
-            parallel.model.compile(mode=settings.compile_mode)
+            compile_model(parallel.model, settings.compile_mode)
         self.state = TrainingState(
             Stepper(parallel, optimizer, settings),
             train,

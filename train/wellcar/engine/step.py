@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from wellcar.engine import shortcuts
 from wellcar.engine.batches import Piece, Share
+from wellcar.engine.compiling import keep_gradients, uses_cuda_graphs
 from wellcar.engine.device import autocast, choose_precision
 from wellcar.engine.parallel import Parallel
 from wellcar.engine.task import Loss
@@ -31,6 +32,7 @@ class Stepper:
         self.precision = choose_precision(settings.precision, self._world.device)
         self.scaler = torch.amp.GradScaler(self._world.device.type) if self.precision == "fp16" else None
         self._clip_norm, self._nominal = settings.clip_norm, settings.batch_size
+        self._graphed = uses_cuda_graphs(settings)
 
     def backward(self, share: Share) -> tuple[torch.Tensor, Count]:
         """Leave the gradients of the global batch's mean loss. Returns that loss, and the count that it covers."""
@@ -65,6 +67,8 @@ class Stepper:
                 if self._world.size > 1 and piece is pieces[-1]:
                     summing = dist.all_reduce(sums, async_op=True)  # It travels during the backward pass.
                 self._backward(total / self._nominal)
+            if self._graphed and piece is pieces[0] and len(pieces) > 1:
+                keep_gradients(self.parallel.model)
         if summing:
             summing.wait()
         divisor = torch.where(sums[1] > 0, sums[1], 1)

@@ -136,7 +136,10 @@ def _iterate(loader: Any) -> Iterator[Any]:
     indices = iter(loader.batch_sampler)
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
     tensors = loader.dataset.tensors
-    return ([tensor[rows] for tensor in tensors] for rows in map(torch.as_tensor, indices))
+    batches = ([tensor[rows] for tensor in tensors] for rows in map(torch.as_tensor, indices))
+    if loader.pin_memory and torch.cuda.is_available():
+        return ([tensor.pin_memory() for tensor in batch] for batch in batches)
+    return batches
 
 
 def _size(batch: Any) -> int:
