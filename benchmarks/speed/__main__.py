@@ -8,6 +8,7 @@ Tables go to stdout and progress to stderr. The exit code is 1 if a target is mi
 import argparse
 import logging
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -50,6 +51,9 @@ def main() -> int:
     for name in [name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_", "OMP_", "PYTHONDONTWRITE"))]:
         del os.environ[name]
     switch_off_telemetry()
+    # Or contenders would stay suspended.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _frame: sys.exit(128 + number))
     os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_MODEL_CATALOG_URI="")
     os.environ.update(SPEED_FASHION=str(options.fashion.resolve()), GLOO_SOCKET_IFNAME="lo")
     # sagemaker-mlflow warns on every request to another server.

@@ -70,7 +70,13 @@ def outage(bench: Bench) -> list[Verdict]:
             with bench.run(wellcar(**one | {"max_steps": LAPS})) as run:
                 waits.append(run.ended - run.times()[-1])
     show(found, "MLP, every step logged", "steps/s", 0)
-    return [Verdict("last step to exit, with MLflow dead or silent", [max(waits)], 30, False, " s")]
+    return [
+        *(
+            Verdict(f"MLP, when {name}, against no tracker", ratios(found[name], found["no tracker"]), 0.93, True)
+            for name in jobs
+        ),
+        Verdict("last step to exit, the longer of those two", [max(waits)], 30, False, " s"),
+    ]
 
 
 def library(bench: Bench) -> list[Verdict]:

@@ -1,7 +1,7 @@
 """Contenders take turns, a fraction of a second each, while every process of the others is suspended.
 
 On a shared host, runs that follow one another differ by a tenth and more. Laps this short meet the same weather.
-A contender's relay and checkpoint writer run only in its own laps, so it alone pays for them.
+A contender's relay and checkpoint writer are suspended with it, and so run only in its own laps.
 """
 
 import contextlib
@@ -13,6 +13,8 @@ from running import Contender, Running
 
 LAPS = 50
 _WARM_UP = 5
+# wellcar's workers ask this of glibc by themselves. It is no merit of the trainer, so every contender gets it.
+_EQUAL = {"OMP_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def race(contenders: Mapping[str, Contender], work: Path) -> dict[str, float]:
@@ -43,7 +45,7 @@ def _start(running: Running) -> socket.socket:
         door.bind("referee")
     door.listen()
     door.settimeout(1)
-    running.start(SPEED_LAP=str(running.contender.steps // LAPS), OMP_NUM_THREADS="1")
+    running.start(SPEED_LAP=str(running.contender.steps // LAPS), **_EQUAL)
     return door
 
 
