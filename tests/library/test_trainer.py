@@ -236,7 +236,7 @@ def test_under_a_launcher_each_ranks_loader_is_its_share(tmp_path):
 
 
 def test_ranks_with_different_numbers_of_batches_are_refused():
-    two = SimpleNamespace(gather=lambda steps: [steps, steps + 1], broadcast=lambda value: value)
+    two = SimpleNamespace(device=X.device, gather=lambda steps: [steps, steps + 1], broadcast=lambda value: value)
     with pytest.raises(wellcar.UserError, match="have 1 and 2 batches"):
         LoaderBatches([(X, Y)], wellcar.Settings(), two)
 
