@@ -38,17 +38,20 @@ def start(bench: Bench) -> list[Verdict]:
 
 def end(bench: Bench) -> list[Verdict]:
     job = {"train": write_table(bench.work / "medium.csv", rows=20_000), "target": "label", "patience": 0}
-    with bench.run(wellcar(**job, max_steps=2000)) as trial:
-        times = _step_times(trial)
-    steps = int(round(bench.scaled(63) * 2000 / (times[-1] - times[0]), -1))  # Every tenth step is in the journal.
+    steps, wanted = 2000, bench.scaled(60)
 
     def ours() -> float:
-        with bench.run(wellcar(**job, max_steps=steps)) as run:
-            times = _step_times(run)
-            if "has not confirmed" in run.output:
-                sys.exit(run.output)
-            print(f"{steps:,} steps in {times[-1] - times[0]:.0f} s", file=sys.stderr)
-            return run.ended - times[-1]
+        """A run that turns out too short only says how many steps the next needs."""
+        nonlocal steps
+        while True:
+            with bench.run(wellcar(**job, max_steps=steps)) as run:
+                times = _step_times(run)
+                if "has not confirmed" in run.output:
+                    sys.exit(run.output)
+            print(f"{steps:,} steps in {(seconds := times[-1] - times[0]):.0f} s", file=sys.stderr)
+            if seconds >= wanted:
+                return run.ended - times[-1]
+            steps = int(round(steps * 1.3 * wanted / seconds, -1))  # Every tenth step is in the journal.
 
     return [Verdict("last step to exit, after a minute", bench.interleave({"end": ours})["end"], 3, False, " s")]
 
