@@ -6,7 +6,7 @@ from pathlib import Path
 from wellcar.journal.reader import history
 
 TASK = f"{Path(__file__).with_name('tagger.py')}:Tagger"
-TIMINGS = ("secs_time_per_epoch", "samples_per_sec")
+TIMINGS = ("secs_time_per_epoch", "samples_per_sec", "tokens_per_sec", "peak_gpu_memory_mb")
 
 
 def write_lines(path, count, seed):
@@ -39,6 +39,12 @@ def points(output, scopes=("step", "epoch", "final")):
         for name, value in item["values"].items()
         if name in ("lr", "batch_loss") or (item["scope"] != "step" and name not in TIMINGS)
     )
+
+
+def series(output, name):
+    """One metric's value at each step."""
+    items = (item for item in history(output / "journal.jsonl") if item["kind"] == "metrics")
+    return {item["step"]: item["values"][name] for item in items if name in item["values"]}
 
 
 def statuses(output):

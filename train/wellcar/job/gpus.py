@@ -1,4 +1,4 @@
-"""Count NVIDIA GPUs without CUDA, so that one that torch cannot use is still noticed."""
+"""Ask about NVIDIA GPUs without CUDA, so that one that torch cannot use is still noticed."""
 
 import subprocess
 from collections.abc import Mapping
@@ -7,10 +7,8 @@ from pathlib import Path
 
 
 def count_gpus(environ: Mapping[str, str], devices: Path = Path("/dev")) -> int:
-    present = len(list(devices.glob("nvidia[0-9]*")))
-    if present or (devices / "dxg").exists():
-        # A container can have nodes for GPUs that it may not open, and under WSL it has none.
-        present = _listed() or present
+    # A container can have nodes for GPUs that it may not open, and under WSL it has none. So the driver goes first.
+    present = sum(line.startswith("GPU ") for line in _ask("-L")) or len(list(devices.glob("nvidia[0-9]*")))
     if "CUDA_VISIBLE_DEVICES" not in environ:
         return present
     # CUDA reads the list up to the first entry that is not a device, such as -1.
@@ -18,9 +16,13 @@ def count_gpus(environ: Mapping[str, str], devices: Path = Path("/dev")) -> int:
     return min(present, len([name for name in visible if name != "NoDevFiles"]))
 
 
-def _listed() -> int:
+def driver_version() -> str | None:
+    return next(iter(_ask("--query-gpu=driver_version", "--format=csv,noheader")), None)
+
+
+def _ask(*arguments: str) -> list[str]:
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=False).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return 0
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
+        answer = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return answer.stdout.splitlines()
