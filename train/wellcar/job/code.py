@@ -2,6 +2,8 @@
 
 import ast
 import importlib.machinery
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +22,35 @@ def local_modules(file: Path) -> list[Path]:
     return sorted(found)
 
 
+def may_declare(file: Path, task: str, setting: str) -> bool:
+    """Whether the class `task` may have a setting of this name. Its code is not run, so doubt counts as yes."""
+    modules = local_modules(file)
+    local = {Path(module.relative_to(file.parent).parts[0]).stem for module in modules}
+    known = {*local, *sys.stdlib_module_names, "wellcar", "torch"}
+    for module in modules:
+        if re.search(rf"(?i)\b{setting}\b".encode(), module.read_bytes()):
+            return True
+        # Or it comes from a class in an installed package.
+        foreign, inherited = set(), {task, "Settings", "*"}
+        for node in ast.walk(_parse(module)):
+            if isinstance(node, ast.Import):
+                tops = [(alias.asname, alias.name.partition(".")[0]) for alias in node.names]
+                foreign |= {name or top for name, top in tops if top not in known}
+            elif isinstance(node, ast.ImportFrom) and not node.level and str(node.module).split(".")[0] not in known:
+                foreign |= {alias.asname or alias.name for alias in node.names}
+            elif isinstance(node, ast.ClassDef):
+                inherited.update(*map(_names_in, node.bases))
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and _names_in(node) & {task, "Settings"}:
+                inherited |= _names_in(node)
+        if foreign & inherited:
+            return True
+    return False
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
 def _modules(folder: Path, name: str) -> list[Path]:
     """What Python would import. Beside `model.py`, a folder named `model` is more likely a job's output."""
     module, package = folder / f"{name}.py", folder / name
@@ -31,14 +62,17 @@ def _modules(folder: Path, name: str) -> list[Path]:
     return list(package.rglob("*.py"))
 
 
-def imported_names(file: Path) -> Iterator[str]:
+def _parse(file: Path) -> ast.Module:
     try:
-        tree = ast.parse(file.read_bytes())
+        return ast.parse(file.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None
     except (SyntaxError, ValueError):
-        return  # Python reports it better, if the file is ever imported.
-    for node in ast.walk(tree):
+        return ast.Module([], [])  # Python reports it better, if the file is ever imported.
+
+
+def imported_names(file: Path) -> Iterator[str]:
+    for node in ast.walk(_parse(file)):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

@@ -42,7 +42,11 @@ class RecipeSettings(Model):
 
 
 class RunSettings(Model):
-    """For how long, on what and where. A job resumes across a change of these."""
+    """For how long, on what and where. A job resumes across a change of these.
+
+    A new field's name starts with `wellcar_`, so that it takes none from a task or a script. People may leave that
+    out wherever the shorter name is free.
+    """
 
     config: str | None = Field(None, description="A YAML or JSON file of settings, or a job file.")
     script: str | None = Field(None, description="Run this program of your own in place of a task.")
@@ -74,7 +78,8 @@ class RunSettings(Model):
         "default", description="The `mode` of `torch.compile`."
     )
     channels_last: bool = Field(False, description="Keep convolutions' weights in the channels-last layout.")
-    prefetch: bool = Field(False, description="Pin each batch, and copy it to the GPU while the last step still runs.")
+    prefetch: bool = Field(False, description="Copy each batch to the GPU while the last step still runs.")
+    wellcar_profile: bool = Field(False, description="Write a trace of three steps, from torch's profiler.")
     micro_batch_size: int | None = Field(
         None, ge=1, description="Most samples in one forward pass. Default: as many as fit in memory."
     )
@@ -82,7 +87,12 @@ class RunSettings(Model):
         None, ge=0, description="Data-loading processes for each rank. Default: 0 on the CPU, up to 8 on a GPU."
     )
     processes: int | None = Field(None, ge=1, description="Ranks on this host. Default: one for each GPU, or 1.")
-    strategy: Literal["ddp", "fsdp"] = Field("ddp", description="Whether ranks copy the model or shard it.")
+    strategy: Literal["ddp", "fsdp", "hsdp"] = Field(
+        "ddp", description="`ddp` copies the model to each rank, `fsdp` shards it, and `hsdp` shards it on each host."
+    )
+    wellcar_gather_fp32: bool = Field(
+        False, description="Gather a sharded model's weights in fp32, for layers that switch autocast off."
+    )
     hosts: int | None = Field(None, ge=1, description="The number of hosts, where no platform says it.")
     host_rank: int | None = Field(None, ge=0, description="This host's number, from 0.")
     master_addr: str | None = Field(None, description="The name or address of host 0.")

@@ -56,6 +56,11 @@ def canonical(name: str) -> str:
     return "_".join(name.replace("-", " ").lower().split())
 
 
+def short_name(name: str) -> str:
+    """What people call a setting whose field is `wellcar_NAME`."""
+    return name.removeprefix("wellcar_")
+
+
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win. Names keep the winner's spelling, which a user's script may depend on."""
     winners = {canonical(name): (name, value) for layer in layers for name, value in layer.items()}
@@ -84,6 +89,9 @@ def validate(
     The names in `optional` need not be settings.
     """
     fields = {canonical(name): name for name in model.model_fields}
+    # Where unknown names are let through, a short name may be that of a task's own setting.
+    if not ignore_unknown:
+        fields = {short_name(key): name for key, name in fields.items() if short_name(key) not in optional} | fields
     decoded: dict[str, Any] = {}
     problems: list[str] = []
     for spelled, raw in values.items():
@@ -92,7 +100,7 @@ def validate(
             key, raw = key[3:], "false"
         if key not in fields:
             if not ignore_unknown and key not in optional:
-                problems.append(unknown_setting(spelled, fields.values()))
+                problems.append(unknown_setting(spelled, map(short_name, fields.values())))
             continue
         name = fields[key]
         field = model.model_fields[name]
@@ -181,7 +189,7 @@ def _explain(detail: Mapping[str, Any]) -> str:
     reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
     if not detail["loc"]:
         return f"The settings do not fit together: {reason}."
-    name = str(detail["loc"][0])
+    name = short_name(str(detail["loc"][0]))
     if detail["type"] == "missing" and len(detail["loc"]) == 1:
         return f"Setting {name} is required: --{name} VALUE."
     shown = "that value" if is_secret(name) else repr(detail["input"])[:200]

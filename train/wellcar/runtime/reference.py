@@ -7,6 +7,7 @@ from pydantic.fields import FieldInfo
 
 from wellcar.job.settings import RecipeSettings, RunSettings, Settings
 from wellcar.job.tracking_settings import TrackingSettings
+from wellcar.job.values import short_name
 from wellcar.tasks.catalogue import BUILT_IN, settings_class
 
 _PAGE = """\
@@ -24,7 +25,9 @@ def settings_help(command: str) -> str:
         for name, field in fields.items():
             default = _default(field)
             text = _description(field) + (f" [{default}]" if default else "")
-            lines.append(textwrap.fill(text, 110, initial_indent=f"  --{name:<21} ", subsequent_indent=" " * 26))
+            lines.append(
+                textwrap.fill(text, 110, initial_indent=f"  --{short_name(name):<21} ", subsequent_indent=" " * 26)
+            )
     return "\n".join(lines)
 
 
@@ -33,8 +36,8 @@ def settings_page() -> str:
     for title, fields in _groups():
         lines += ["", f"## {title}", "", "| setting | default | meaning |", "|---|---|---|"]
         for name, field in fields.items():
-            default = _default(field)
-            lines.append(f"| `{name}` | {default and f'`{default}`'} | {_description(field).replace('|', '&#124;')} |")
+            default, meaning = _default(field), _description(field).replace("|", "&#124;")
+            lines.append(f"| `{short_name(name)}` | {default and f'`{default}`'} | {meaning} |")
     return "\n".join(lines)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from wellcar.job import console, secrets
 from wellcar.job.channel import Channel
-from wellcar.job.code import local_modules
+from wellcar.job.code import local_modules, may_declare
 from wellcar.job.errors import UserError
 from wellcar.job.identity import Identity, digest_channel, digest_code
 from wellcar.job.job import Job, Source
@@ -90,6 +90,7 @@ def build_job(request: Request, channels: Mapping[str, Channel], scratch: Path) 
     if file := task_file(task):
         settings = request.settings.model_copy(update=placed)
         given = {canonical(name): literal(value) for name, value in values.items()}
+        given = {name: value for name, value in given.items() if not _surely_ours(name, file, label)}
     else:
         settings = validate(settings_class(task), values, optional=request.optional)
         given = settings.model_dump(mode="json", exclude_unset=True)
@@ -182,6 +183,12 @@ def _infer_task(request: Request, channels: Mapping[str, Channel], scratch: Path
         reason = "told from the data"
     console.say(f"Task: {task}, {reason}. Set `task` to choose another.")
     return task
+
+
+def _surely_ours(name: str, file: Path, task: str) -> bool:
+    """Whether `name` is the short name of a setting that is no part of the fingerprint, and not the task's own."""
+    bare = name.removeprefix("no_")
+    return not affects_result(f"wellcar_{bare}") and not may_declare(file, task, bare)
 
 
 def _recipe(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from wellcar.job.errors import UserError
 from wellcar.job.settings import Settings
+from wellcar.job.values import short_name
 
 # Each is a package here with `settings.py`, which must not import torch, and `task.py`.
 BUILT_IN = {"tabular": "Tabular", "image": "Image", "text": "Text", "lm": "LanguageModel"}
@@ -37,7 +38,8 @@ def settings_class(task: str) -> type[Settings]:
 
 
 def built_in_names() -> set[str]:
-    return {name for task in BUILT_IN for name in settings_class(task).model_fields}
+    names = {name for task in BUILT_IN for name in settings_class(task).model_fields}
+    return names | set(map(short_name, names))
 
 
 def task_class(task: str) -> Any:
