@@ -57,6 +57,8 @@ RUN if [ -n "$EFA_VERSION" ]; then /opt/wellcar/install-efa.sh "$EFA_VERSION"; f
     && install -d -m 1777 /home/wellcar /work
 # With USER set, getpass.getuser() works for a uid that /etc/passwd does not list.
 ENV PATH=/opt/venv/bin:$PATH HOME=/home/wellcar USER=wellcar LANG=C.UTF-8 PYTHONUNBUFFERED=1
+# Or transformers downloads native code from the Hub on a GPU, and fails where there is no network.
+ENV USE_HUB_KERNELS=NO
 WORKDIR /work
 # Exec form and no init: the supervisor must be the process that the platform signals.
 ENTRYPOINT ["/opt/venv/bin/python", "/opt/wellcar/entrypoint.py"]

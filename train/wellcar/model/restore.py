@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from wellcar.engine.task import Task, build_task
 from wellcar.job import console
 from wellcar.job.errors import UserError
 from wellcar.job.settings import affects_result
-from wellcar.job.values import canonical, merge, validate
+from wellcar.job.telemetry import no_hub_kernels_unasked
+from wellcar.job.values import canonical, merge, short_name, validate
 from wellcar.model.description import SavedModel, warn_of_withheld
 from wellcar.model.weights import read_weights
 from wellcar.tasks.catalogue import BUILT_IN, task_class, task_file
@@ -68,7 +69,7 @@ def restore(saved: SavedModel, scratch: Path, values: Mapping[str, Any]) -> Rest
     warn_of_withheld(saved, values)
     if not saved.complete:
         console.warn("This model's job was stopped before it finished.")
-    with _own_modules(task_file(saved.task)):
+    with _own_modules(task_file(saved.task)), no_hub_kernels_unasked():
         kind = task_class(saved.task)
         unknown_to_task = TableSettings.model_fields.keys() - kind.Settings.model_fields.keys()
         own = {name: value for name, value in values.items() if canonical(name) not in unknown_to_task}
@@ -79,6 +80,7 @@ def restore(saved: SavedModel, scratch: Path, values: Mapping[str, Any]) -> Rest
             if name in kind.Settings.model_fields
         }
         task = build_task(kind, validate(kind.Settings, merge(known, own)), {}, scratch, saved.state)
+        _check_replaceable(saved, task.settings.model_fields_set & {f"wellcar_{canonical(name)}" for name in values})
         task.folder = saved.folder
         with torch.random.fork_rng(devices=[]):
             network = task.model()
@@ -91,13 +93,15 @@ def restore(saved: SavedModel, scratch: Path, values: Mapping[str, Any]) -> Rest
     return Restored(task, network.to(device).eval(), device, validate(TableSettings, values, ignore_unknown=True))
 
 
-def _check_replaceable(saved: SavedModel, values: Mapping[str, Any]) -> None:
+def _check_replaceable(saved: SavedModel, names: Iterable[str]) -> None:
     """Refuse what would be accepted and then have no effect."""
-    for name in map(canonical, values):
+    for name in map(canonical, names):
         if name == "task" or (saved.task in BUILT_IN and name in _FITTED):
             raise UserError(f"Setting {name} was fixed when this model was trained. Leave it out.")
         if not affects_result(name) and name not in _OF_THE_MACHINE:
-            raise UserError(f"Setting {name} is for training. Leave it out; --help lists this command's own flags.")
+            raise UserError(
+                f"Setting {short_name(name)} is for training. Leave it out; --help lists this command's own flags."
+            )
 
 
 @contextlib.contextmanager

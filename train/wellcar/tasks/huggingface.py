@@ -9,7 +9,10 @@ import torch
 
 from wellcar.engine.task import Task
 from wellcar.job.errors import UserError, require
+from wellcar.job.telemetry import hub_kernels_wanted
 from wellcar.tasks.pretrained import local_model, unloadable
+
+_WIDTH_STEP = 64
 
 
 class TokenizingTask(Task):
@@ -23,6 +26,15 @@ class TokenizingTask(Task):
     def max_length(self) -> int:
         """A warm start keeps the saved state, but may be given another length."""
         return self.token_limit(self.state["max_length"])
+
+    @cached_property
+    def on_gpu(self) -> bool:
+        return bool(self.settings.device != "cpu" and torch.cuda.is_available())
+
+    def padded_width(self, longest: int) -> int:
+        """On a GPU, one of a few: attention kernels and compiled graphs are prepared anew for each shape."""
+        rounded = -(-longest // _WIDTH_STEP) * _WIDTH_STEP
+        return max(longest, min(rounded, self.max_length)) if self.on_gpu else longest
 
     def token_limit(self, usual: int) -> int:
         """The setting, if the model can take it; by default `usual`, or less for a model with fewer positions."""
@@ -60,6 +72,10 @@ def load_tokenizer(task: Task) -> Any:
 
 
 def load_model(task: Task, auto_class: str, **options: Any) -> Any:
+    # A config.json can name an attention kernel on the Hub, or one that transformers would look for there.
+    named = load(task, "AutoConfig")._attn_implementation
+    if named not in (None, "eager", "sdpa", "flex_attention") and not hub_kernels_wanted():
+        options["attn_implementation"] = None
     model, report = load(task, auto_class, output_loading_info=True, **options)
     names = {name for name, _ in model.named_parameters()}
     # A new head is expected. A new body means that the weights belong to another architecture.
