@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from support.tagger import Tagger
-from wellcar.engine import parallel
+from wellcar.engine import parallel, sharding
 
 
 @pytest.fixture
@@ -13,9 +13,10 @@ def sharded(tmp_path, monkeypatch):
     dist.init_process_group("gloo", (tmp_path / "group").as_uri(), rank=0, world_size=1)
     build = parallel.Parallel.__init__
 
-    def shard_anyway(self, task, model, world):
-        build(self, task, model, world)
-        self.sharded, self._wrapped = True, parallel._shard(parallel._Objective(task, model), world)
+    def shard_anyway(self, task, model, world, **options):
+        build(self, task, model, world, **options)
+        self.sharded = True
+        sharding.shard(self._objective, task.settings, world, None)
 
     yield lambda: monkeypatch.setattr(parallel.Parallel, "__init__", shard_anyway)
     dist.destroy_process_group()

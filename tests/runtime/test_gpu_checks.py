@@ -9,8 +9,8 @@ from wellcar.job.errors import JobError
 from wellcar.job.gpus import count_gpus
 from wellcar.job.job import Cluster
 from wellcar.runtime.driver import driver_environment, torch_cuda
+from wellcar.runtime.nccl_log import describe_transport
 from wellcar.runtime.ranks import count_processes
-from wellcar.runtime.transport import describe_transport
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU that works")
 

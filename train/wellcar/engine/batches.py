@@ -1,20 +1,27 @@
 """What the loop consumes, and its usual source: a dataset, in an order that follows from seed and epoch alone."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from wellcar.engine import randomness
 from wellcar.engine.arrays import Arrays
+from wellcar.engine.nests import count_bytes
 from wellcar.engine.shared_memory import fitting_workers
 from wellcar.engine.transfer import Transfer
 from wellcar.engine.world import World
 from wellcar.job.errors import UserError
 from wellcar.job.machine import cpu_count
 from wellcar.job.settings import Settings
+
+# How many samples are loaded in search of the largest, and after how many of one size the search ends.
+_MOST_SEARCHED, _ENOUGH_ALIKE = 1024, 64
 
 
 class Piece(NamedTuple):
@@ -25,10 +32,19 @@ class Piece(NamedTuple):
 
 
 class Share(NamedTuple):
-    """This rank's part of one global batch of `samples` samples."""
+    """This rank's part of one global batch of `samples` samples, which hold `tokens` tokens if they are text."""
 
     pieces: list[Piece]
     samples: int
+    tokens: int = 0
+
+
+class Tokenized(ABC):
+    """A built-in task's dataset of text."""
+
+    @abstractmethod
+    def count_tokens(self) -> npt.NDArray[np.int64]:
+        """Of each sample, without padding."""
 
 
 class Batches(Protocol):
@@ -73,6 +89,9 @@ class DatasetBatches:
         self.steps = -(-self.samples // settings.batch_size)
         self._largest = -(-min(settings.batch_size, self.samples) // world.size)
         self.piece_size = min(settings.micro_batch_size or self._largest, self._largest)
+        # Batch norm refuses to train on one sample, so a short batch goes to fewer ranks, and a filler has two.
+        self._in_pairs = name == "train" and self.piece_size > 2
+        self._tokens = dataset.count_tokens() if isinstance(dataset, Tokenized) else None
         self._dataset, self._resident, self._collate = dataset, resident, collate
         self._shuffled, self._settings, self._world = name == "train", settings, world
         self._transfer = Transfer(world.device, settings.prefetch)
@@ -81,14 +100,14 @@ class DatasetBatches:
     def __iter__(self) -> Iterator[Share]:
         if self._resident is not None:
             take = self._resident.take
-            for parts, samples, _ in self._plan(self._world.device):
+            for parts, samples, _, _ in self._plan(self._world.device):
                 yield Share([Piece(take(indices), size) for indices, size in parts], samples)
             return
         fetch = _Fetch(self._dataset, self._collate)
         # A tensor that is sent to a worker would take the whole epoch's order into shared memory with it.
         plan = (
-            ([(indices.tolist(), size) for indices, size in parts], samples, seed)
-            for parts, samples, seed in self._plan(randomness.CPU)
+            ([(indices.tolist(), size) for indices, size in parts], samples, tokens, seed)
+            for parts, samples, tokens, seed in self._plan(randomness.CPU)
         )
         shares: Any = map(fetch.__getitem__, plan)
         if workers := self._count_workers(fetch):
@@ -112,17 +131,34 @@ class DatasetBatches:
         self.piece_size = -(-self.piece_size // 2)
         return self.piece_size
 
+    def largest_sample(self) -> int:
+        """Its index, the same on every rank. Of a large set of the user's own, only some samples are looked at."""
+        if self._tokens is not None:
+            return int(self._tokens.argmax())
+        fetch, sizes = _Fetch(self._dataset, self._collate), {0: 0}
+        spread = range(0, self.samples, -(-self.samples // (_MOST_SEARCHED * self._world.size)))
+        for count, index in enumerate(spread[self._world.rank :: self._world.size], 1):
+            sizes.setdefault(count_bytes(fetch[[([index], 1)], 1, 0, 0]), index)
+            if count == _ENOUGH_ALIKE and len(sizes) <= 2:
+                break
+        return int(max(self._world.everyones(max(sizes.items())))[1])
+
+    def copies(self, index: int, count: int) -> Piece:
+        share: Share = self._transfer(_Fetch(self._dataset, self._collate)[[([index] * count, count)], count, 0, 0])
+        return share.pieces[0]
+
     def state_dict(self) -> dict[str, Any]:
         split = self.piece_size if self.piece_size < self._largest else None
-        return {"epoch": self.epoch, "position": self.position, "micro_batch_size": split}
+        place = {"epoch": self.epoch, "position": self.position, "batch_size": self.batch_size}
+        return {**place, "micro_batch_size": split}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self.position = state["epoch"], state["position"]
         if state["micro_batch_size"]:
             self.piece_size = min(self.piece_size, state["micro_batch_size"])
 
-    def _plan(self, device: torch.device) -> Iterator[tuple[list[tuple[torch.Tensor, int]], int, int]]:
-        """Each remaining batch's indices for this rank. Every rank gets the same number of pieces."""
+    def _plan(self, device: torch.device) -> Iterator[tuple[list[tuple[torch.Tensor, int]], int, int, int]]:
+        """Each remaining batch's indices for this rank. Ranks with one `piece_size` get the same number of pieces."""
         seed, size, world = self._settings.seed, self._settings.batch_size, self._world
         if self._shuffled:
             generator = torch.Generator().manual_seed(randomness.derive(seed, "order", self.epoch))
@@ -136,12 +172,12 @@ class DatasetBatches:
             parts = [(indices, samples)]
             if world.size > 1 or samples > self.piece_size:
                 pieces = -(-samples // (world.size * self.piece_size))
-                # Batch norm refuses to train on one sample, so a short batch goes to fewer ranks, and a filler has two.
-                takers = min(world.size, max(1, samples // 2)) if self._shuffled and self.piece_size > 2 else world.size
+                takers = min(world.size, max(1, samples // 2)) if self._in_pairs else world.size
                 share = indices.tensor_split(takers)[world.rank] if world.rank < takers else indices[:0]
                 mine = share.tensor_split(pieces)
                 parts = [(part, len(part)) if len(part) else (indices[: min(2, self.piece_size)], 0) for part in mine]
-            yield parts, samples, (epoch_seed + start) % 2**32
+            tokens = 0 if self._tokens is None else int(self._tokens[indices.numpy()].sum())
+            yield parts, samples, tokens, (epoch_seed + start) % 2**32
 
     def _count_workers(self, fetch: "_Fetch") -> int:
         if self._workers is None:
@@ -149,12 +185,13 @@ class DatasetBatches:
             if wanted is None:
                 spare = cpu_count() // self._world.local_size - 1
                 wanted = max(0, min(8, spare)) if self._world.device.type == "cuda" else 0
-            first = ([(list(range(self._largest)), self._largest)], self._largest, 0)
+            first = ([(list(range(self._largest)), self._largest)], self._largest, 0, 0)
             self._workers = wanted and fitting_workers(wanted, fetch[first], self._world.local_size)
         return self._workers
 
 
-_Order = tuple[list[tuple[list[int], int]], int, int]
+_Order = tuple[list[tuple[list[int], int]], int, int, int]
+"""A share's pieces as indices and sizes, then its samples, its tokens and its seed."""
 
 
 @dataclass(frozen=True)
@@ -165,9 +202,9 @@ class _Fetch:
     collate: Callable[[list[Any]], Any]
 
     def __getitem__(self, order: _Order) -> Share:
-        parts, samples, seed = order
+        parts, samples, tokens, seed = order
         with randomness.aside(seed):
-            return Share([Piece(self._load(indices), size) for indices, size in parts], samples)
+            return Share([Piece(self._load(indices), size) for indices, size in parts], samples, tokens)
 
     def _load(self, indices: list[int]) -> Any:
         if isinstance(self.dataset, Arrays):

@@ -14,6 +14,7 @@ from wellcar.job.gpus import count_gpus
 
 # cuBLAS, cuDNN, the CUDA runtime and the compiler each report it in their own way.
 _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|STATUS_ALLOC_FAILED|CUDA (error: )?out of memory")
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(wanted: str | torch.device) -> torch.device:
@@ -77,9 +78,9 @@ def matrix_products(precision: str) -> Iterator[None]:
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    if precision in ("fp32", "tf32"):
+    if precision not in AUTOCAST_TYPES:
         return contextlib.nullcontext()
-    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+    return torch.autocast(device.type, AUTOCAST_TYPES[precision])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

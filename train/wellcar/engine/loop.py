@@ -4,6 +4,8 @@ import math
 import time
 from dataclasses import dataclass
 
+import torch
+
 from wellcar.engine.batches import Batches, Share
 from wellcar.engine.best import check_monitor
 from wellcar.engine.device import is_out_of_memory
@@ -15,6 +17,7 @@ from wellcar.engine.saver import Saver
 from wellcar.engine.scoring import Scores, finite, score
 from wellcar.engine.state import TrainingState
 from wellcar.engine.stop import Stopped, StopRequest
+from wellcar.engine.votes import Votes
 from wellcar.job import console
 from wellcar.job.errors import UserError
 from wellcar.job.heartbeat import Heartbeat, Phase
@@ -30,6 +33,7 @@ class Loop:
     reporter: Reporter
     heartbeat: Heartbeat
     stop: StopRequest
+    votes: Votes
     _warm: bool = False
 
     def run(self) -> None:
@@ -74,11 +78,15 @@ class Loop:
             now = clock()
             state.meter.seconds["data"] += loaded - began
             state.meter.seconds["compute"] += now - loaded
-            stopping, due = state.world.any(self.stop.signal > 0, bool(self.saver and self.saver.due(state.step, now)))
-            if stopping:
-                raise Stopped
-            if due:
-                self._save(wait=False)
+            stop, save = self.votes.cast(self.stop.signal > 0, bool(self.saver and self.saver.due_by_time(now)))
+            self._heed(stop, save or bool(self.saver and self.saver.due_by_step(state.step)))
+        self._heed(*self.votes.collect())
+
+    def _heed(self, stop: bool, save: bool) -> None:
+        if stop:
+            raise Stopped
+        if save:
+            self._save(wait=False)
 
     def _step(self, share: Share) -> bool:
         """False if the batch did not fit in memory, and is to be taken again in smaller pieces."""
@@ -87,14 +95,15 @@ class Loop:
         try:
             loss, count = state.stepper.backward(share)
         except RuntimeError as error:
-            if not (is_out_of_memory(error) and state.world.size == 1 and (size := state.batches.shrink())):
+            if not (is_out_of_memory(error) and state.stepper.can_retry and (size := state.batches.shrink())):
                 raise
-            console.say(f"Out of memory at step {state.step + 1}. From here each batch is taken in pieces of {size}.")
+            what = "each batch is taken" if state.world.size == 1 else f"rank {state.rank} takes its share"
+            console.say(f"Out of memory at step {state.step + 1}. From here {what} in pieces of {size}.", any_rank=True)
             return False
         state.stepper.update()
         state.batches.position += 1
         state.step = self.heartbeat.step = state.step + 1
-        state.meter.add(state.step, loss, count, share.samples)
+        state.meter.add(state.step, loss, count, share.samples, share.tokens, state.stepper.readings)
         self._warm = True
         for callback in state.callbacks:
             callback.on_step(state)
@@ -113,7 +122,7 @@ class Loop:
             raise Diverged(f"The validation loss is {scores['val_loss']} at step {state.step}.")
         self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
         state.meter.seconds["evaluation"] += time.monotonic() - began
-        metrics = state.world.broadcast({**state.meter.epoch_metrics(), **scores})
+        metrics = state.world.broadcast({**state.meter.epoch_metrics(), **self._peak_memory(), **scores})
         if state.best.monitor:
             check_monitor(state.best.monitor, metrics)
         if state.best.consider(epoch, finite(metrics)):
@@ -130,24 +139,25 @@ class Loop:
 
     def score(self, batches: Batches, prefix: str) -> Scores:
         """Raises Stopped if asked to stop. Scoring changes nothing, so a resumed job does it again."""
-
-        def tick(last: bool) -> None:
-            self.heartbeat.beat(Phase.ENDING_AN_EPOCH if last else Phase.SCORING)
-            if self.state.world.any(self.stop.signal > 0)[0]:
-                raise Stopped
-
         # The first batch may compile again, now for evaluation mode.
         self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
-        return score(self.state.parallel, batches, prefix, tick)
+        return score(self.state.parallel, batches, prefix, self.heartbeat, lambda: self.stop.signal > 0)
+
+    def _peak_memory(self) -> dict[str, float]:
+        world = self.state.world
+        if world.device.type != "cuda":
+            return {}
+        return {"peak_gpu_memory_mb": max(world.everyones(torch.cuda.max_memory_allocated(world.device))) / 2**20}
 
     def _flush(self) -> None:
         state = self.state
-        self.reporter.steps(state.meter.flush(), state.epoch + 1, state.step, state.meter.loss)
+        self.reporter.steps(state.meter.flush(), state.epoch + 1, state.step, state.meter.loss, state.meter.token_rate)
 
     def _save(self, wait: bool) -> None:
         state, began = self.state, time.monotonic()
-        self.heartbeat.beat(Phase.SAVING)
+        # In this order, since a collective that hangs shows when its step's loss is read, and saving is allowed time.
         self.reporter.points(state.meter.flush())
+        self.heartbeat.beat(Phase.SAVING)
         if self.saver:
             self.saver.save(state.step, state.state_dict(), state.best.weights, state.parameter_names())
             if wait:

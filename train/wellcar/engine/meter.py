@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,22 +26,32 @@ class Diverged(JobError):
 class Meter:
     def __init__(self, optimizer: torch.optim.Optimizer, log_every: int) -> None:
         self._optimizer, self._log_every = optimizer, log_every
-        self._pending: list[tuple[int, torch.Tensor, Count, Event | None]] = []
+        self._pending: list[tuple[int, torch.Tensor, Count, Event | None, dict[str, torch.Tensor]]] = []
         self._points: list[Event] = []
         self._logged: dict[str, float] = {}
         self._flushed = time.monotonic()
         self.reset()
 
     def reset(self) -> None:
-        self.sums = dict.fromkeys(("weighted", "count", "total", "samples"), 0.0)
+        self.sums = dict.fromkeys(("weighted", "count", "total", "samples", "tokens"), 0.0)
         self.seconds = dict.fromkeys(("data", "compute", "evaluation", "checkpoint"), 0.0)
 
-    def add(self, step: int, loss: torch.Tensor, count: Count, samples: int) -> None:
+    def add(
+        self,
+        step: int,
+        loss: torch.Tensor,
+        count: Count,
+        samples: int,
+        tokens: int = 0,
+        readings: Callable[[], dict[str, torch.Tensor]] = dict,
+    ) -> None:
+        """`readings` gives further values, and is called only for a step that is logged."""
         point = None
         if step % self._log_every == 0 or step == 1:
             point = event("metrics", step=step, scope="step", values={"step": step, **self._hyperparameters()})
-        self._pending.append((step, loss, count, point))
+        self._pending.append((step, loss, count, point, readings() if point else {}))
         self.sums["samples"] += samples
+        self.sums["tokens"] += tokens
 
     def due(self, now: float) -> bool:
         return now - self._flushed > _FLUSH_SECONDS
@@ -55,13 +65,15 @@ class Meter:
     def settle(self) -> None:
         """Add the waiting steps to the epoch's sums: one by one, so that the sums do not depend on when."""
         pending, self._pending = self._pending, []
-        tensors = [item for _, loss, count, _ in pending for item in (loss, count) if isinstance(item, torch.Tensor)]
+        numbers = [item for _, loss, count, _, readings in pending for item in (loss, count, *readings.values())]
+        tensors = [item for item in numbers if isinstance(item, torch.Tensor)]
         if not tensors:
             return
         values = iter(torch.stack([tensor.to(tensors[0].device, torch.float32) for tensor in tensors]).tolist())
-        for step, _, given, point in pending:
+        for step, _, given, point, readings in pending:
             loss = next(values)
             count = next(values) if isinstance(given, torch.Tensor) else float(given)
+            read = {name: next(values) for name in readings}
             if not count:
                 continue
             if not math.isfinite(loss):
@@ -70,26 +82,37 @@ class Meter:
             self.sums["count"] += count
             self.sums["total"] += loss
             if point:
-                point["values"]["batch_loss"] = loss
+                # A step that fp16 skips has no finite norm.
+                point["values"] |= {"batch_loss": loss} | {key: one for key, one in read.items() if math.isfinite(one)}
                 self._points.append(point)
 
     @property
     def loss(self) -> float:
         return self.sums["weighted"] / self.sums["count"] if self.sums["count"] else math.nan
 
+    @property
+    def token_rate(self) -> float | None:
+        return self._rate("tokens") if self.sums["tokens"] > 0 else None
+
     def epoch_metrics(self) -> dict[str, float]:
         return {
             "loss": self.loss,
             "total_loss": self.sums["total"],
             "secs_time_per_epoch": sum(self.seconds.values()),
-            "samples_per_sec": self.sums["samples"] / max(self.seconds["data"] + self.seconds["compute"], 1e-9),
+            "samples_per_sec": self._rate("samples"),
+            **({"tokens_per_sec": self.token_rate} if self.token_rate else {}),
         }
 
     def state_dict(self) -> dict[str, Any]:
         return {"sums": self.sums, "seconds": self.seconds}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.sums, self.seconds = dict(state["sums"]), dict(state["seconds"])
+        # If the checkpoint did not count tokens, the rest of this epoch's would give a wrong rate.
+        uncounted = {"tokens": math.nan if state["sums"]["samples"] else 0.0}
+        self.sums, self.seconds = uncounted | state["sums"], dict(state["seconds"])
+
+    def _rate(self, name: str) -> float:
+        return self.sums[name] / max(self.seconds["data"] + self.seconds["compute"], 1e-9)
 
     def _hyperparameters(self) -> dict[str, float]:
         """Each group's learning rate, and its other numbers when they have changed."""

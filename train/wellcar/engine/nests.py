@@ -34,6 +34,10 @@ def tensors_in(nest: Any) -> list[torch.Tensor]:
     return found
 
 
+def count_bytes(nest: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(nest))
+
+
 def concatenate(nests: Sequence[Any]) -> Any:
     """Join nests of one shape along the first axis of their leaves. Lists of anything but tensors are leaves."""
     first = nests[0]

@@ -1,15 +1,20 @@
 """A model across ranks: copied (DDP) or sharded (FSDP2), and whole again when it is saved or loaded."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from wellcar.engine import sharding
+from wellcar.engine.batch_norm import SharedBatchNorm, is_batch_norm
+from wellcar.engine.batches import Piece
+from wellcar.engine.device import choose_precision
+from wellcar.engine.modes import evaluating
 from wellcar.engine.nests import map_tensors
 from wellcar.engine.optimizers import fit_state
+from wellcar.engine.replicas import Replicas
 from wellcar.engine.task import Loss, Task
 from wellcar.engine.world import World
 from wellcar.job.errors import UserError
@@ -38,41 +43,83 @@ class _Objective(nn.Module):
 
 
 class Parallel:
-    def __init__(self, task: Task, model: nn.Module, world: World) -> None:
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        world: World,
+        *,
+        share_norms: bool = False,
+        tables: tuple[nn.Module, nn.Module] | None = None,
+    ) -> None:
+        """With `share_norms`, batch norm sees all ranks' samples. `tables` are layers to shard by themselves."""
         self.task, self.model, self.world = task, model, world
-        self.sharded = world.size > 1 and task.settings.strategy == "fsdp"
-        self._wrapped: Any = None
+        self.precision = choose_precision(task.settings.precision, world.device)
+        self.sharded = world.size > 1 and task.settings.strategy != "ddp"
+        self.blocks = list(sharding.blocks(model)) if self.sharded else []
+        self.replicas: Replicas | None = None
+        self._objective, self._share_norms = _Objective(task, model), share_norms
+        self._syncs_norms = share_norms or any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self._outside: list[nn.Parameter] = []
         if task.settings.channels_last:
             if self.sharded:
-                raise UserError("channels_last does not work with strategy fsdp, which shards only contiguous weights.")
+                raise UserError(
+                    f"channels_last does not work with strategy {task.settings.strategy}, "
+                    "which shards only contiguous weights."
+                )
             # Module.to would refuse a model that also has weights of five dimensions.
             for parameter in model.parameters():
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.to(memory_format=torch.channels_last)
         if self.sharded:
-            self._wrapped = _shard(_Objective(task, model), world)
-        elif world.size > 1:
-            # Without the first option DDP rebuilds its buckets after a process's first step, which changes the order of
-            # its sums: a resume on three or more ranks would not be exact.
-            self._wrapped = nn.parallel.DistributedDataParallel(
-                _Objective(task, model.to(world.device)), find_unused_parameters=True, gradient_as_bucket_view=True
-            )
+            sharding.shard(self._objective, task.settings, world, tables)
         else:
             model.to(world.device)
 
-    def loss(self, batch: Any, training: bool) -> Loss:
-        if self._wrapped is None or not (training or self.sharded):
-            return task_loss(self.task, self.model, batch)
-        return Loss(*self._wrapped(batch, training))
+    def train_with(self, optimizer: torch.optim.Optimizer) -> None:
+        """From here on, whatever the optimizer trains is kept equal on all ranks, in the model or not."""
+        inside = set(self.model.parameters())
+        held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        self._outside = [parameter for parameter in held if parameter not in inside and parameter.requires_grad]
+        if self.sharded and self._outside:
+            raise UserError(
+                f"The optimizer has {len(self._outside)} parameters that are not in the model, and strategy "
+                f"{self.task.settings.strategy} would train them apart on each rank. Put them in the model, or use ddp."
+            )
+        if self.world.size > 1 and not self.sharded:
+            for parameter in self._outside:
+                parameter.data = parameter.data.to(self.world.device)
+            self.replicas = Replicas(self._objective, self._outside)
 
-    def accumulating(self) -> AbstractContextManager[Any]:
-        """For every piece of a batch but the last. FSDP reduces each, or it would hold whole gradients."""
-        return contextlib.nullcontext() if self._wrapped is None or self.sharded else self._wrapped.no_sync()
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the ranks meet inside the model. They then take the same number of pieces, and none can retry one."""
+        return self.scores_in_lockstep or (self.world.size > 1 and self._syncs_norms)
+
+    @property
+    def scores_in_lockstep(self) -> bool:
+        """Batch norm needs no other rank in evaluation mode."""
+        return self.sharded or bool(self.replicas and self.replicas.has_collectives and not self._syncs_norms)
+
+    def loss(self, piece: Piece, training: bool) -> Loss:
+        if not (self.sharded or (training and self.world.size > 1)):
+            return task_loss(self.task, self.model, piece.batch)
+        wrapped = self.replicas.ddp if self.replicas else self._objective
+        with SharedBatchNorm(piece.size) if self._share_norms and training else contextlib.nullcontext():
+            return Loss(*wrapped(piece.batch, training))
 
     def gradients(self) -> list[torch.Tensor]:
         """This rank's own part of each gradient."""
-        gradients: list[Any] = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        parameters = (*self.model.parameters(), *self._outside)
+        gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
         return [gradient.to_local() for gradient in gradients] if self.sharded else gradients
+
+    def own_statistics(self) -> dict[str, torch.Tensor]:
+        """Batch norm's, which differ between ranks until the model is scored. Rank 0's are among the weights."""
+        if self.world.leads:
+            return {}
+        norms = {name: module for name, module in self.model.named_modules() if is_batch_norm(module)}
+        return {key: buffer for name, norm in norms.items() for key, buffer in norm.named_buffers(name, recurse=False)}
 
     @contextlib.contextmanager
     def scoring(self) -> Iterator[None]:
@@ -80,15 +127,8 @@ class Parallel:
         if self.world.size > 1:
             for buffer in self.model.buffers():
                 buffer.copy_(self.world.broadcast_tensor(buffer))
-        # Parts that the user has frozen in evaluation mode go back to it.
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module, mode in modes:
-                module.training = mode
+        with evaluating(self.model):
+            yield
 
     def load_weights(self, weights: Mapping[str, Any] | None) -> None:
         """`weights` are whole, and on rank 0 alone."""
@@ -129,26 +169,3 @@ class Parallel:
             return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
         return outline if self.world.size == 1 else map_tensors(outline, receive)
-
-
-def _shard(objective: _Objective, world: World) -> nn.Module:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    shard: Callable[..., Any] = fully_shard
-    mesh = init_device_mesh(world.device.type, (world.size,))
-    for block in _blocks(objective.model):
-        shard(block, mesh=mesh)
-    shard(objective, mesh=mesh, reshard_after_forward=True)
-    return objective
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Repeated layers, such as a transformer's: each is gathered only while it runs."""
-    children = list(module.children())
-    repeated = isinstance(module, nn.ModuleList | nn.Sequential) and len({type(child) for child in children}) == 1
-    for child in children:
-        if repeated and any(child.children()) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield child
-        else:
-            yield from _blocks(child)

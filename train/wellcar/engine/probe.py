@@ -1,54 +1,75 @@
-"""Settle the micro-batch before the first step. With several ranks, running out of memory later cannot be undone."""
+"""Settle the micro-batch before the first step, for ranks that meet inside the model and so cannot retry a step.
+
+A rank that ran out of memory here would leave the others waiting. So the trials grow from one sample, each no larger
+than the last one's peak shows to be safe.
+"""
 
 import torch
-from torch import nn
 
 from wellcar.engine import randomness
 from wellcar.engine.batches import DatasetBatches
-from wellcar.engine.device import autocast, choose_precision, is_out_of_memory
-from wellcar.engine.parallel import task_loss
-from wellcar.engine.task import Task
-from wellcar.engine.world import World
+from wellcar.engine.device import autocast, is_out_of_memory
+from wellcar.engine.nests import count_bytes
+from wellcar.engine.parallel import Parallel
 from wellcar.job import console
 
+# The rest is for fragmentation, for compiling, and for NCCL's later buffers.
+_USABLE = 0.9
+_MOST_TRIALS = 6
 
-def settle_micro_batch(task: Task, model: nn.Module, batches: DatasetBatches, world: World) -> None:
-    """Try the next batch on the bare model, with no trace left on weights, buffers or random states.
 
-    A model that is yet to be sharded is tried whole, which errs on the small side.
-    """
-    before = batches.piece_size
+def settle_micro_batch(parallel: Parallel, batches: DatasetBatches) -> None:
+    """Try copies of the largest sample, and leave no trace on weights, buffers or random states."""
+    model, device = parallel.model, parallel.world.device
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with randomness.aside(0, world.device):
-        while not _fits(task, model, batches, world.device) and batches.shrink():
-            pass
+    with randomness.aside(0, device):
+        size = _largest_fitting(parallel, batches)
+    model.zero_grad()
     for name, buffer in model.named_buffers():
         buffer.copy_(buffers[name])
-    if task.settings.strategy == "fsdp":
-        model.cpu()
-    # The trials leave nearly all of the GPU in torch's cache, and NCCL has yet to allocate its own buffers.
     torch.cuda.empty_cache()
-    batches.piece_size = world.broadcast(min(world.gather(batches.piece_size), default=None))
-    if batches.piece_size < before:
-        console.say(f"To fit in memory, each process takes its share of a batch in pieces of {batches.piece_size}.")
+    if size < batches.piece_size:
+        batches.piece_size = size
+        console.say(f"To fit in memory, each process takes its share of a batch in pieces of {size}.")
 
 
-def _fits(task: Task, model: nn.Module, batches: DatasetBatches, device: torch.device) -> bool:
-    position, batches.position = batches.position, 0
-    try:
-        model.to(device)
-        # Room for what training adds: two optimizer moments, DDP's buckets and accumulated gradients.
-        # Sharded, all of that is no more than the whole weights and gradients that are here.
-        trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-        _reserve = torch.empty(0 if task.settings.strategy == "fsdp" else 4 * trained, dtype=torch.uint8, device=device)
-        with autocast(choose_precision(task.settings.precision, device), device):
-            loss = task_loss(task, model, next(iter(batches)).pieces[0].batch)
+def _largest_fitting(parallel: Parallel, batches: DatasetBatches) -> int:
+    world, sample = parallel.world, batches.largest_sample()
+
+    def activations(size: int) -> int:
+        """What a pass takes on top of what stays after it, on the rank where that is the most."""
+        torch.cuda.reset_peak_memory_stats(world.device)
+        before = torch.cuda.memory_allocated(world.device)
+        with autocast(parallel.precision, world.device):
+            loss = parallel.loss(batches.copies(sample, size), training=True)
         loss.value.backward()
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
+        return int(max(1, *world.everyones(torch.cuda.max_memory_allocated(world.device) - before)))
+
+    size = 1
+    try:
+        activations(size)  # This makes the gradients, which stay, as they do between the pieces of a step.
+    except (ValueError, RuntimeError, IndexError) as error:
+        # Batch norm refuses a single sample, and so does code that squeezes. Every rank has tried the same one.
+        if is_out_of_memory(error):
             raise
-        return False
-    finally:
-        batches.position = position
-        model.zero_grad()
-    return True
+        activations(size := 2)
+    needed = activations(size)
+    free, _ = torch.cuda.mem_get_info(world.device)
+    capacity = free + torch.cuda.memory_reserved(world.device)
+    room = min(world.everyones(_USABLE * capacity - torch.cuda.memory_allocated(world.device)))
+    allowed = room - max(world.everyones(_yet_to_come(parallel)))
+    for _ in range(_MOST_TRIALS):
+        # Memory grows no faster than the number of samples.
+        larger = min(batches.piece_size, int(size * room / needed))
+        if needed > allowed or larger <= size:
+            break
+        more = activations(larger)
+        if more > allowed:
+            return size + int((larger - size) * (allowed - needed) / (more - needed))
+        size, needed = larger, more
+    return size
+
+
+def _yet_to_come(parallel: Parallel) -> int:
+    """The optimizer's two moments, and DDP's buckets."""
+    return (2 if parallel.sharded else 3) * count_bytes(parallel.gradients())

@@ -21,7 +21,7 @@ class Progress:
     def label(self, epoch: int) -> str:
         return f"Epoch {epoch}/{self._epochs}" if self._epochs else f"Epoch {epoch}"
 
-    def show(self, epoch: int, step: int, loss: float) -> None:
+    def show(self, epoch: int, step: int, loss: float, token_rate: float | None = None) -> None:
         now = time.monotonic()
         # Speed counts from the first showing, which leaves out start-up and compilation.
         began, first = self._first = self._first or (now, step)
@@ -29,6 +29,8 @@ class Progress:
         if step > first:
             speed = (step - first) / (now - began)
             text += f", {speed:.{0 if speed >= 100 else 2}f} steps/s"
+            if token_rate:
+                text += f", {token_rate:,.0f} tokens/s"
             if self._total:
                 text += f", {timedelta(seconds=round((self._total - step) / speed))} left"
         if self._wants_bar:

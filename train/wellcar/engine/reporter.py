@@ -10,6 +10,9 @@ from wellcar.job.metric_lines import print_metrics
 from wellcar.journal.events import Event
 from wellcar.journal.writer import Journal
 
+# A user's code that logs one of these keeps the name to itself.
+_GIVE_WAY = {"grad_norm", "loss_scale", "tokens_per_sec", "peak_gpu_memory_mb"}
+
 
 def without_baselines(metrics: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if "_baseline_" not in name}
@@ -36,12 +39,12 @@ class Reporter:
 
     def points(self, points: list[Event]) -> None:
         if self._journal and points:
-            self._journal.extend(points)
+            self._journal.extend({**point, "values": self._unclaimed(point["values"])} for point in points)
 
-    def steps(self, points: list[Event], epoch: int, step: int, loss: float) -> None:
+    def steps(self, points: list[Event], epoch: int, step: int, loss: float, token_rate: float | None) -> None:
         self.points(points)
         if self._leads:
-            self.progress.show(epoch, step, loss)
+            self.progress.show(epoch, step, loss, token_rate)
 
     def epoch(self, epoch: int, step: int, metrics: Mapping[str, float], seconds: Mapping[str, float]) -> None:
         self.progress.hide()
@@ -58,8 +61,12 @@ class Reporter:
         if values := {**self._publish(test), **baselines}:
             self.note("metrics", step=step, scope="final", values=values)
 
+    def _unclaimed(self, values: Mapping[str, float]) -> dict[str, float]:
+        claimed = self._journal.users_metrics & _GIVE_WAY if self._journal else ()
+        return {name: value for name, value in values.items() if name not in claimed}
+
     def _publish(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        shown = without_baselines(metrics)
+        shown = self._unclaimed(without_baselines(metrics))
         values = finite(shown)
         for name in shown.keys() - values.keys() - self._warned:
             self._warned.add(name)

@@ -24,22 +24,25 @@ class Saver:
         self._steps = int(every) if every.isdecimal() else 0
         self._seconds = 0.0 if self._steps else float(seconds(every))
         self._checkpoints, self._leads, self._journal = checkpoints, world.leads, journal
+        self._world = world
         self._snapshot = Snapshot(world.leads, pinned=world.device.type == "cuda")
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._last = time.monotonic()
 
-    def due(self, step: int, now: float) -> bool:
-        """Also raises the error of a write that has failed."""
+    def due_by_step(self, step: int) -> bool:
+        return self._steps > 0 and step % self._steps == 0
+
+    def due_by_time(self, now: float) -> bool:
+        """Only rank 0's clock counts. This also raises the error of a write that has failed."""
         if self._writing and self._writing.done():
             self.wait()
-        if self._steps:
-            return step % self._steps == 0
-        return self._leads and not self._writing and now - self._last >= self._seconds
+        return self._leads and not self._steps and not self._writing and now - self._last >= self._seconds
 
     def save(self, step: int, state: Mapping[str, Any], best: Any, parameters: Collection[str]) -> None:
         """Training stands still only for the copy. The `best` weights never change, so they need none."""
         self.wait()
+        self._world.barrier()  # Sharded ranks would otherwise wait for the last write in NCCL, which has a time-out.
         copy = {**self._snapshot.take(state), "best_weights": best}
         self._last = time.monotonic()
         if self._leads:

@@ -1,21 +1,30 @@
 """Score a model on a set of samples. Each sample counts once, however they are dealt to ranks."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from wellcar.engine import randomness
-from wellcar.engine.batches import Batches, DatasetBatches
-from wellcar.engine.device import autocast, choose_precision, is_out_of_memory
-from wellcar.engine.nests import concatenate, map_tensors
+from wellcar.engine.batches import Batches, DatasetBatches, Piece
+from wellcar.engine.device import autocast, is_out_of_memory
+from wellcar.engine.nests import concatenate, count_bytes, map_tensors
 from wellcar.engine.parallel import Parallel
 from wellcar.engine.step import weigh
+from wellcar.engine.stop import Stopped
 from wellcar.engine.task import Task
 from wellcar.engine.world import World
 from wellcar.job.errors import UserError
+from wellcar.job.heartbeat import Heartbeat, Phase
+
+# Batches that are quick, and whose outputs are small, wait on the device and are collected together.
+_TOGETHER = 16
+_QUICK_SECONDS = 0.05
+_SMALL_BYTES = 1 << 20
 
 
 class Scores(NamedTuple):
@@ -24,22 +33,55 @@ class Scores(NamedTuple):
     chart: Mapping[str, Any] | None
 
 
-def score(parallel: Parallel, batches: Batches, prefix: str, tick: Callable[[bool], None]) -> Scores:
-    """`tick` is called after each batch, and with True once all are in and only the metrics' own work is left."""
-    while True:
-        try:
-            with randomness.aside(parallel.task.settings.seed, parallel.world.device), parallel.scoring():
-                return _score(parallel, batches, prefix, tick)
-        except RuntimeError as error:
-            if not (is_out_of_memory(error) and parallel.world.size == 1 and batches.shrink()):
-                raise
+class _Scored(NamedTuple):
+    """One batch's results on this rank, still on the device."""
+
+    sums: list[torch.Tensor]
+    """Each piece's summed loss and count."""
+    outputs: list[tuple[Any, Any]]
+
+
+def score(
+    parallel: Parallel, batches: Batches, prefix: str, heartbeat: Heartbeat, stopping: Callable[[], bool] = bool
+) -> Scores:
+    """Raises Stopped, on every rank, once `stopping` is true on any."""
+    world = parallel.world
+    with randomness.aside(parallel.task.settings.seed, world.device), parallel.scoring():
+        metrics = _Metrics(parallel.task)
+        sums, together, scored_any = torch.zeros(2, dtype=torch.float64), 1, False
+        waiting: list[_Scored] = []
+        began = time.monotonic()
+        for scored in _score_batches(parallel, batches, metrics.wanted):
+            heartbeat.beat(Phase.SCORING)
+            waiting.append(scored)
+            if len(waiting) == together or (world.size == 1 and stopping()):
+                large = count_bytes(waiting) > _SMALL_BYTES * together
+                _collect(waiting, sums, metrics, world)
+                slow, began = time.monotonic() - began > _QUICK_SECONDS * together, time.monotonic()
+                stop, one_by_one = world.any(stopping(), large or slow)
+                if stop:
+                    raise Stopped
+                together, scored_any = 1 if one_by_one else _TOGETHER, True
+        if not scored_any:
+            raise UserError("The loader that is scored gave no batch. It is empty, or can be read only once.")
+        _collect(waiting, sums, metrics, world)
+        heartbeat.beat(Phase.ENDING_AN_EPOCH)
+        if world.any(stopping())[0]:
+            raise Stopped
+        values: dict[str, float] = {}
+        chart = None
+        if every_sum := world.gather(sums):
+            total, count = torch.stack(every_sum).sum(0).tolist()
+            values, chart = metrics.compute()
+            values = {"loss": total / count if count else math.nan, **values}
+    return Scores({f"{prefix}_{name}": value for name, value in world.broadcast(values).items()}, chart)
 
 
 def score_dataset(task: Task, model: nn.Module, dataset: Any, device: torch.device, prefix: str) -> dict[str, float]:
     """The finite scores of a saved model, on one process, under names such as `PREFIX_loss`."""
     world, prefix = World(device), prefix.rstrip("_")
     batches = DatasetBatches(prefix, dataset, task.collate, task.settings, world)
-    return finite(score(Parallel(task, model, world), batches, prefix, lambda _: None).values)
+    return finite(score(Parallel(task, model, world), batches, prefix, Heartbeat()).values)
 
 
 def finite(values: Mapping[str, float]) -> dict[str, float]:
@@ -50,33 +92,48 @@ def has_chart(task: Task) -> bool:
     return type(task).chart is not Task.chart
 
 
-def _score(parallel: Parallel, batches: Batches, prefix: str, tick: Callable[[bool], None]) -> Scores:
-    task, world = parallel.task, parallel.world
-    precision = choose_precision(task.settings.precision, world.device)
-    metrics = _Metrics(task)
-    sums, share = torch.zeros(2, dtype=torch.float64), None
-    for share in batches:
-        results = []
-        for piece in share.pieces:
-            with autocast(precision, world.device):
-                loss = parallel.loss(piece.batch, training=False)
-            sums += torch.stack(weigh(loss, piece)).cpu()
-            if piece.size and metrics.wanted:
-                results.append(map_tensors((loss.output, loss.target), _for_metrics))
-        for gathered in world.gather(results) if metrics.wanted else ():
-            for output, target in gathered:
+def _score_batches(parallel: Parallel, batches: Batches, keep_outputs: bool) -> Iterator[_Scored]:
+    """A batch that runs out of memory is taken again in smaller pieces, unless the ranks meet inside the model."""
+    first = position = batches.position
+    while True:
+        try:
+            batches.position = position
+            for share in batches:
+                yield _score_pieces(parallel, share.pieces, keep_outputs)
+                position += 1
+            return
+        except RuntimeError as error:
+            if not (is_out_of_memory(error) and not parallel.scores_in_lockstep and batches.shrink()):
+                raise
+        finally:
+            batches.position = first
+
+
+def _score_pieces(parallel: Parallel, pieces: list[Piece], keep_outputs: bool) -> _Scored:
+    scored = _Scored([], [])
+    for piece in pieces:
+        with autocast(parallel.precision, parallel.world.device):
+            loss = parallel.loss(piece, training=False)
+        scored.sums.append(torch.stack(weigh(loss, piece)))
+        if piece.size and keep_outputs:
+            # A small output is copied, since a CUDA graph writes the next over it. A large one leaves the GPU at once.
+            small = count_bytes((loss.output, loss.target)) <= _SMALL_BYTES
+            scored.outputs.append(map_tensors((loss.output, loss.target), torch.clone if small else _for_metrics))
+    return scored
+
+
+def _collect(waiting: list[_Scored], sums: torch.Tensor, metrics: "_Metrics", world: World) -> None:
+    """Empty `waiting` into the sums and rank 0's metrics, in an order that does not depend on how many waited."""
+    if not waiting:
+        return
+    for pair in torch.stack([pair for scored in waiting for pair in scored.sums]).cpu():
+        sums += pair
+    if metrics.wanted:
+        by_rank = world.gather(map_tensors([scored.outputs for scored in waiting], _for_metrics))
+        for batch in zip(*by_rank, strict=True):
+            for output, target in itertools.chain(*batch):
                 metrics.update(output, target)
-        tick(False)
-    if share is None:
-        raise UserError("The loader that is scored gave no batch. It is empty, or can be read only once.")
-    tick(True)
-    values: dict[str, float] = {}
-    chart = None
-    if every_sum := world.gather(sums):
-        total, count = torch.stack(every_sum).sum(0).tolist()
-        values, chart = metrics.compute()
-        values = {"loss": total / count if count else math.nan, **values}
-    return Scores({f"{prefix}_{name}": value for name, value in world.broadcast(values).items()}, chart)
+    waiting.clear()
 
 
 def _for_metrics(tensor: torch.Tensor) -> torch.Tensor:

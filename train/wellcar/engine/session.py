@@ -19,6 +19,7 @@ from wellcar.engine.loop import Loop
 from wellcar.engine.meter import Meter
 from wellcar.engine.optimizers import Schedule
 from wellcar.engine.parallel import Parallel
+from wellcar.engine.profiling import Profile
 from wellcar.engine.progress import Progress
 from wellcar.engine.reporter import Reporter, describe_scores
 from wellcar.engine.saver import Saver
@@ -28,8 +29,10 @@ from wellcar.engine.state import TrainingState
 from wellcar.engine.step import Stepper
 from wellcar.engine.stop import Stopped, StopRequest
 from wellcar.engine.summary import count_parameters
+from wellcar.engine.votes import Votes
 from wellcar.job import console
 from wellcar.job.errors import UserError
+from wellcar.job.gpus import driver_version
 from wellcar.job.heartbeat import Heartbeat, Phase
 from wellcar.job.secrets import redact
 from wellcar.journal.writer import Journal
@@ -77,7 +80,9 @@ class Session:
             "val_loss" if validation and (keep_best or settings.patience) else "loss" if settings.patience else None
         )
         if settings.compile:
-            compile_model(parallel.model, settings.compile_mode)
+            # FSDP's hooks around each block cannot be compiled, and like blocks share one graph.
+            for part in parallel.blocks or [parallel.model]:
+                compile_model(part, settings.compile_mode)
         self.state = TrainingState(
             Stepper(parallel, optimizer, settings),
             train,
@@ -97,7 +102,13 @@ class Session:
             Reporter(around.journal, progress, world.leads),
             around.heartbeat,
             StopRequest(around.heartbeat, around.supervised, alone=world.size == 1),
+            Votes(world),
         )
+        around.heartbeat.sharded = parallel.sharded
+        self._profile = None
+        if settings.wellcar_profile and around.journal:
+            self._profile = Profile(around.journal, length.total_steps, world.device.type == "cuda")
+            self.state.callbacks = [*callbacks, self._profile]
 
     def run(self, export: Callable[[Result], None]) -> Result:
         """Rank 0 calls `export`, also after a stop, while the others wait. Then `stop_signal` says what stopped it."""
@@ -112,9 +123,11 @@ class Session:
             self._announce()
             if loop.saver:
                 state.check_savable()
+            state.world.barrier()  # Or a slow callback on one rank would be waited for in NCCL, which has a time-out.
             try:
-                self._check_monitor()
-                loop.run()
+                with self._profile.closing() if self._profile else contextlib.nullcontext():
+                    self._check_monitor()
+                    loop.run()
                 trained = True
             except Stopped:
                 trained = False
@@ -157,6 +170,8 @@ class Session:
         params = {**state.parallel.task.settings.model_dump(mode="json"), **derived, "monitor": state.best.monitor}
         loop.reporter.note("params", values=redact({name: item for name, item in params.items() if item is not None}))
         tags = {"device": device, "world_size": state.world.size, "precision": precision, "torch": torch.__version__}
+        if state.world.device.type == "cuda" and (driver := driver_version()):
+            tags["gpu_driver"] = driver
         loop.reporter.note("tags", values={name: str(value) for name, value in tags.items()})
         loop.reporter.note("begin", step=state.step, monitor=state.best.monitor, mode=state.best.mode)
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from wellcar.engine.nests import tensors_in
+from wellcar.engine.nests import count_bytes
 from wellcar.job import console
 
 _SHARED = Path("/dev/shm")
@@ -14,7 +14,7 @@ _MARGIN = 1.5
 
 def fitting_workers(wanted: int, batch: Any, processes: int, prefetch: int = 2) -> int:
     """How many of `wanted` workers have room, if their batches are like `batch`."""
-    size = sum(tensor.nbytes for tensor in tensors_in(batch))
+    size = count_bytes(batch)
     if not size or not _SHARED.is_dir():
         return wanted
     free = shutil.disk_usage(_SHARED).free

@@ -80,11 +80,16 @@ class TrainingState:
     def state_dict(self) -> dict[str, Any]:
         """Live tensors, without the best weights. Every rank must call this."""
         self.meter.settle()
-        own = {"random": randomness.capture(self.world.device), "batches": self.batches.state_dict()}
+        own = {
+            "random": randomness.capture(self.world.device),
+            "batches": self.batches.state_dict(),
+            "statistics": {name: buffer.cpu() for name, buffer in self.parallel.own_statistics().items()},
+        }
         return {
             "step": self.step,
             "scored_at": self.scored_at,
             "told_to_stop": self.world.any(self.told_to_stop)[0],
+            "usual_count": self.stepper.usual_count,
             "task": self.parallel.task.state,
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -103,9 +108,14 @@ class TrainingState:
         for name, part in self._parts().items():
             if name in small:
                 part.load_state_dict(small[name])
+        if self.stepper.scaler:
+            # A checkpoint without it has a loss scale that suits the batch size.
+            self.stepper.usual_count = small.get("usual_count", self.parallel.task.settings.batch_size)
         ranks = small["ranks"]
         self.batches.load_state_dict(ranks[self.rank % len(ranks)]["batches"])
         if self.rank < len(ranks):
+            for name, buffer in self.parallel.own_statistics().items():
+                buffer.copy_(ranks[self.rank].get("statistics", {}).get(name, buffer))
             randomness.restore(ranks[self.rank]["random"], self.world.device)
         else:
             randomness.seed_all(randomness.derive("joined", self.rank, self.step), self.world.device)

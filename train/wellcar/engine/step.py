@@ -1,4 +1,4 @@
-"""One optimizer step on one global batch. Nothing here reads a value from the device."""
+"""One optimizer step on one global batch. Nothing here reads a value from the device, but once in an fp16 job."""
 
 import contextlib
 from typing import Any
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from wellcar.engine import shortcuts
 from wellcar.engine.batches import Piece, Share
 from wellcar.engine.compiling import keep_gradients, uses_cuda_graphs
-from wellcar.engine.device import autocast, choose_precision
+from wellcar.engine.device import autocast
 from wellcar.engine.parallel import Parallel
 from wellcar.engine.task import Loss
 from wellcar.job.settings import Settings
@@ -29,10 +29,19 @@ def weigh(loss: Loss, piece: Piece) -> tuple[torch.Tensor, torch.Tensor]:
 class Stepper:
     def __init__(self, parallel: Parallel, optimizer: torch.optim.Optimizer, settings: Settings) -> None:
         self.parallel, self.optimizer, self._world = parallel, optimizer, parallel.world
-        self.precision = choose_precision(settings.precision, self._world.device)
+        self.precision = parallel.precision
         self.scaler = torch.amp.GradScaler(self._world.device.type) if self.precision == "fp16" else None
-        self._clip_norm, self._nominal = settings.clip_norm, settings.batch_size
-        self._graphed = uses_cuda_graphs(settings)
+        self.usual_count: float | None = None if self.scaler else settings.batch_size
+        """Stands for a split batch's count until that is known. Only fp16 needs it to be of the right size."""
+        self._clip_norm, self._graphed = settings.clip_norm, uses_cuda_graphs(settings)
+        self._norm: Any = None
+        self._sending = False
+        parallel.train_with(optimizer)
+
+    @property
+    def can_retry(self) -> bool:
+        """Whether this rank can take the step that has just failed again, while the others wait."""
+        return not (self._sending or self.parallel.in_lockstep)
 
     def backward(self, share: Share) -> tuple[torch.Tensor, Count]:
         """Leave the gradients of the global batch's mean loss. Returns that loss, and the count that it covers."""
@@ -48,38 +57,70 @@ class Stepper:
         if self._clip_norm:
             if self.scaler:
                 self.scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self.parallel.model.parameters(), self._clip_norm)
+            self._norm = torch.nn.utils.clip_grad_norm_(self.parallel.model.parameters(), self._clip_norm)
         if self.scaler:
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
             shortcuts.step(self.optimizer)
 
+    def readings(self) -> dict[str, torch.Tensor]:
+        """What the last step has found on its way, still on the device. Every rank must call this alike."""
+        found = {}
+        if self._norm is not None:
+            found["grad_norm"] = self._norm.full_tensor() if hasattr(self._norm, "full_tensor") else self._norm
+        if self.scaler:
+            found["loss_scale"] = self.scaler.scale(torch.ones((), device=self._world.device))
+        return found
+
     def _accumulate(self, pieces: list[Piece]) -> tuple[torch.Tensor, torch.Tensor]:
-        # The true count is known only after the last piece on the last rank. Until then a nominal one keeps the
-        # gradients at about their size, which fp16 needs.
+        replicas, last = self.parallel.replicas, pieces[-1]
+        # FSDP sends each piece's gradients, or it would hold them whole.
+        overlapping = replicas.begin_step(last) if replicas else self._world.size > 1
         sums: Any = 0
         summing = None
+        self._sending = False
         for piece in pieces:
-            with contextlib.nullcontext() if piece is pieces[-1] else self.parallel.accumulating():
+            sends = overlapping and piece is last
+            with replicas.ddp.no_sync() if replicas and not sends else contextlib.nullcontext():
                 total, count = weigh(self._forward(piece), piece)
                 sums = sums + torch.stack([total.detach(), count])
-                if self._world.size > 1 and piece is pieces[-1]:
-                    summing = dist.all_reduce(sums, async_op=True)  # It travels during the backward pass.
-                self._backward(total / self._nominal)
+                self.usual_count = self.usual_count or self._estimate_count(count, pieces)
+                if sends:
+                    summing = self._send_sums(sums)  # They travel during the backward pass.
+                self._backward(total / self.usual_count)
+            if replicas:
+                replicas.after_pass(total)
             if self._graphed and piece is pieces[0] and len(pieces) > 1:
                 keep_gradients(self.parallel.model)
+        if replicas:
+            if not overlapping:
+                summing = self._send_sums(sums)
+                replicas.send()
+            replicas.end_step(last)
         if summing:
             summing.wait()
+        assert self.usual_count
         divisor = torch.where(sums[1] > 0, sums[1], 1)
         with torch.no_grad():
             # The ranks' gradients have been averaged, not summed.
-            torch._foreach_mul_(self.parallel.gradients(), self._nominal * self._world.size / divisor)
+            torch._foreach_mul_(self.parallel.gradients(), self.usual_count * self._world.size / divisor)
         return sums[0] / divisor, sums[1]
+
+    def _send_sums(self, sums: torch.Tensor) -> dist.Work:
+        self._sending = True
+        work: dist.Work = dist.all_reduce(sums, async_op=True)
+        return work
+
+    def _estimate_count(self, first: torch.Tensor, pieces: list[Piece]) -> float:
+        """From the job's first piece on each rank. It is agreed once, and the loss scale adapts to what is left."""
+        samples = sum(piece.size for piece in pieces)
+        own = max(samples, float(first) * samples / max(1, pieces[0].size))
+        return float(sum(self._world.everyones(own)))
 
     def _forward(self, piece: Piece) -> Loss:
         with autocast(self.precision, self._world.device):
-            return self.parallel.loss(piece.batch, training=True)
+            return self.parallel.loss(piece, training=True)
 
     def _backward(self, value: torch.Tensor) -> None:
         (self.scaler.scale(value) if self.scaler else value).backward()

@@ -18,6 +18,10 @@ class Transfer:
         return map_tensors(batch, self._copy_aside if self._stream else self._copy)
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        # From memory that is not pinned, the driver may wait for the GPU before it copies.
+        if self._device.type == "cuda" and _can_be_pinned(tensor):
+            # Pinning keeps strides, and fails on an expanded tensor's.
+            tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
         return tensor.to(self._device, non_blocking=True)
 
     def _copy_aside(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -25,14 +29,16 @@ class Transfer:
 
         Nothing is loaded early for that, and the random numbers are drawn in the same order as without it.
         """
-        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
+        if not _can_be_pinned(tensor):
             return self._copy(tensor)
         assert self._stream
         computing = torch.cuda.current_stream(self._device)
-        # Pinning keeps strides, and fails on an expanded tensor's.
-        pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
         with torch.cuda.stream(self._stream):
-            moved = self._copy(pinned)
+            moved = self._copy(tensor)
         computing.wait_stream(self._stream)
         moved.record_stream(computing)  # Or the next copy could be given this memory while the step still reads it.
         return moved
+
+
+def _can_be_pinned(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 # The supervisor tells a frozen peer from a slow one, which a time-out here could not.
 _NEVER = timedelta(days=7)
+# NCCL's own limit is a backstop. It comes this long after the supervisor's, which says more about the cause.
+_NCCL_GRACE = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class World:
     local_size: int = 1
     control: Any = None
     """A gloo group. What the hosts decide travels on the CPU, so that reading it never waits for the GPU."""
+    timeout: timedelta = _NEVER
+    """Of the groups that carry the model's tensors."""
 
     @property
     def leads(self) -> bool:
@@ -61,6 +65,11 @@ class World:
         dist.gather_object(value, values or None, 0, group=self.control)
         return values
 
+    def everyones(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = self.broadcast(self.gather(value))
+        return values
+
     @contextlib.contextmanager
     def first_on_each_host(self) -> Iterator[None]:
         """Let local rank 0 run the block before the others, which then find its caches and downloads."""
@@ -71,14 +80,15 @@ class World:
             self.barrier()
 
 
-def join_world(device: torch.device, rendezvous: str = "env://") -> World:
+def join_world(device: torch.device, rendezvous: str = "env://", stall_timeout: float = 0) -> World:
     """Join the ranks that torchrun's variables describe, if there are several."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    timeout = timedelta(seconds=stall_timeout) + _NCCL_GRACE if backend == "nccl" and stall_timeout else _NEVER
     if not dist.is_initialized():
         if size == 1:
             return World(device)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, rendezvous, _NEVER, world_size=size, rank=rank)
+        dist.init_process_group(backend, rendezvous, timeout, world_size=size, rank=rank)
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     control = dist.new_group(backend="gloo", timeout=_NEVER)
-    return World(device, dist.get_rank(), dist.get_world_size(), local_rank, local_size, control)
+    return World(device, dist.get_rank(), dist.get_world_size(), local_rank, local_size, control, timeout)

@@ -21,8 +21,8 @@ def safe(text: str) -> str:
     return re.sub(r"#(?=#)", "# ", scrub(text))
 
 
-def say(message: str) -> None:
-    if not _muted:
+def say(message: str, any_rank: bool = False) -> None:
+    if any_rank or not _muted:
         write(message if sys.stderr.isatty() else f"{time.strftime('%H:%M:%S')} {message}")
 
 

@@ -8,6 +8,9 @@ from collections.abc import Mapping
 
 _TRAINING = ("loss", "total_loss", "secs_time_per_epoch", "samples_per_sec")
 _SCORES = ("loss", "accuracy", "macro_f1", "roc_auc", "average_precision", "rmse", "mae", "r2", "perplexity")
+# SageMaker takes no more, and these two must not crowd out a name of the user's.
+_MOST_DEFINITIONS = 40
+_IF_THERE_IS_ROOM = ("tokens_per_sec", "peak_gpu_memory_mb")
 
 
 def metric_line(name: str, value: float) -> str:
@@ -25,6 +28,6 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 def metric_definitions(*names: str) -> list[dict[str, str]]:
     """SageMaker's `metric_definitions` for the built-in metrics, and for any `names` of your own."""
     built_in = [*_TRAINING, *(f"{split}_{score}" for split in ("val", "test") for score in _SCORES)]
-    return [
-        {"Name": name, "Regex": f"## {re.escape(name)} ##: (-?[0-9.]+)"} for name in dict.fromkeys([*built_in, *names])
-    ]
+    listed = list(dict.fromkeys([*built_in, *names]))
+    listed += [name for name in _IF_THERE_IS_ROOM if name not in listed][: max(0, _MOST_DEFINITIONS - len(listed))]
+    return [{"Name": name, "Regex": f"## {re.escape(name)} ##: (-?[0-9.]+)"} for name in listed]

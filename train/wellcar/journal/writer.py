@@ -20,6 +20,8 @@ def event(kind: str, **fields: Any) -> Event:
 class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.users_metrics: set[str] = set()
+        """The names that the user's own code has logged through this object."""
 
     def append(self, kind: str, **fields: Any) -> None:
         self.extend([event(kind, **fields)])

@@ -9,6 +9,7 @@ from torch import nn
 
 from wellcar.engine import randomness
 from wellcar.engine.callbacks import Callback
+from wellcar.engine.modes import evaluating
 from wellcar.engine.nests import map_tensors, tensors_in
 from wellcar.engine.task import Loss, Metric, Task
 from wellcar.job.errors import UserError
@@ -87,16 +88,13 @@ def _cast(features: Any, types: list[torch.dtype]) -> Any:
 
 
 def _runs(model: nn.Module, features: Any, types: list[torch.dtype]) -> bool:
-    modes = [(module, module.training) for module in model.modules()]
     try:
-        with torch.no_grad(), randomness.aside(0, tensors_in(features)[0].device):
-            model.eval()(_cast(features, types))
+        with evaluating(model), randomness.aside(0, tensors_in(features)[0].device):
+            model(_cast(features, types))
     except (RuntimeError, IndexError, TypeError):
         return False
     finally:
         torch.clear_autocast_cache()  # Or the real pass would reuse weights that were cast without gradients.
-        for module, mode in modes:
-            module.training = mode
     return True
 
 

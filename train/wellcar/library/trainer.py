@@ -46,6 +46,7 @@ _DECIDED = {
     **dict.fromkeys(("task", "model", "init_from", "resume_from"), "the network that you pass decides that"),
     **dict.fromkeys(("optimizer", "momentum", "weight_decay"), "the optimizer that you pass decides that"),
     **dict.fromkeys(("processes", "strategy", "hosts", "host_rank"), "start the program with torchrun, for DDP"),
+    **dict.fromkeys(("gather_fp32", "wellcar_gather_fp32"), "only the wellcar command shards a model"),
     **dict.fromkeys(("master_addr", "master_port"), "start the program with torchrun, for DDP"),
     **dict.fromkeys(("stall_timeout", "peer_timeout", "join_timeout"), "only the wellcar command has a supervisor"),
     "validation": "pass a DataLoader to run(validation=...)",
@@ -99,7 +100,8 @@ class Trainer:
         if task.metrics() and validation is None:
             raise UserError("metrics are taken on validation data: pass a DataLoader as validation= too.")
         _check_optimizer(optimizer, network)
-        world = join_world(choose_device(self._device if device is None else device))
+        chosen = choose_device(self._device if device is None else device)
+        world = join_world(chosen, stall_timeout=settings.stall_timeout)
         if task.summed and (settings.micro_batch_size or world.size > 1):
             raise UserError('A batch that is split needs a loss with reduction="mean", not "sum".')
         if not world.leads:

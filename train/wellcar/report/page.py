@@ -19,6 +19,8 @@ FILE_NAME = "report.html"
 _TITLES = {
     "lr": "Learning rate",
     "samples_per_sec": "Samples per second",
+    "tokens_per_sec": "Tokens per second",
+    "peak_gpu_memory_mb": "Peak GPU memory, MB",
     "secs_time_per_epoch": "Seconds per epoch",
     "system/cpu_percent": "CPU use, %",
     "system/memory_mb": "Memory, MB",

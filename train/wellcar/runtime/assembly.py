@@ -15,18 +15,20 @@ from wellcar.engine.optimizers import build_optimizer
 from wellcar.engine.parallel import Parallel
 from wellcar.engine.probe import settle_micro_batch
 from wellcar.engine.session import Session, Surroundings
+from wellcar.engine.sharding import untied_tables
 from wellcar.engine.task import Task, build_task
 from wellcar.engine.watch import watch_callbacks
 from wellcar.engine.world import World
 from wellcar.job.errors import UserError
-from wellcar.job.heartbeat import Phase
+from wellcar.job.heartbeat import Heartbeat, Phase
 from wellcar.job.job import Job
 from wellcar.job.settings import Settings
 from wellcar.job.values import merge, validate
 from wellcar.model.description import open_model
 from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
+from wellcar.runtime import shares
 from wellcar.runtime.system import keep_freed_memory
-from wellcar.tasks.catalogue import task_class
+from wellcar.tasks.catalogue import BUILT_IN, task_class
 
 
 def load_task(job: Job) -> Task:
@@ -64,8 +66,12 @@ def assemble(
     seed, warm = task.settings.seed, task.channels.get("init_from")
     around.heartbeat.beat(Phase.PREPARING_DATA)
     state = checkpoint["task"] if checkpoint else (prepare or prepare_state)(task) if world.leads else None
-    task.state, resumed = world.broadcast((state, checkpoint is not None))
+    stored_size = checkpoint["ranks"][0]["batches"].get("batch_size") if checkpoint else None
+    task.state, resumed, stored_size = world.broadcast((state, checkpoint is not None, stored_size))
+    built_in, sized = task.settings.task in BUILT_IN, "batch_size" in task.settings.model_fields_set
     apply_defaults(task)
+    if built_in and not sized:
+        shares.fit_default_batch(task, world, resumed, stored_size)
     settings = task.settings
     with world.first_on_each_host():
         randomness.seed_all(seed)
@@ -77,20 +83,38 @@ def assemble(
         if warm and not resumed:
             warm_weights(model, warm, task.scratch)
     sets = {name: DatasetBatches(name, data, task.collate, settings, world) for name, data in datasets.items()}
-    if world.size > 1:
-        if not settings.micro_batch_size:
-            settle_micro_batch(task, model, sets["train"], world)
-        for batches in sets.values():
-            batches.piece_size = min(batches.piece_size, sets["train"].piece_size)
-    parallel = Parallel(task, model, world)
+    parallel = _place(task, model, sets["train"], world, around.heartbeat, built_in)
     optimizer = task.optimizer(model) or build_optimizer(model, settings)
     callbacks = [*task.callbacks(), *(watch_callbacks(settings, around.journal) if around.journal else ())]
     session = Session(parallel, optimizer, sets, callbacks, around, keep_best=True)
     randomness.seed_all(randomness.derive(seed, "training", world.rank), world.device)
     if resumed:
         session.state.load_state_dict(checkpoint)
+    if parallel.in_lockstep:
+        # A checkpoint may come from ranks that each had a size of their own.
+        agreed = min(world.everyones(sets["train"].piece_size))
+        for batches in sets.values():
+            batches.piece_size = min(batches.piece_size, agreed)
     keep_freed_memory()  # Not sooner, or it would keep what reading the data has freed.
     return session
+
+
+def _place(
+    task: Task, model: nn.Module, train: DatasetBatches, world: World, heartbeat: Heartbeat, built_in: bool
+) -> Parallel:
+    """Put the model on the device, or shard it, and see that a step can fit."""
+    world.barrier()  # No rank waits in NCCL for another that still builds its model.
+    heartbeat.beat(Phase.PLACING_THE_MODEL)
+    shares.warn_of_idle_ranks(train, world)
+    share_norms = shares.must_share_norms(model, train, world, built_in)
+    # A user's loss may read those layers' weights without calling them, which would then not be gathered.
+    tables = untied_tables(model) if built_in and task.settings.strategy != "ddp" else None
+    parallel = Parallel(task, model, world, share_norms=share_norms, tables=tables)
+    if world.device.type == "cuda":
+        if parallel.in_lockstep and not task.settings.micro_batch_size and train.piece_size > 1:
+            settle_micro_batch(parallel, train)
+        torch.cuda.reset_peak_memory_stats(world.device)
+    return parallel
 
 
 def new_model(task: Task) -> nn.Module:

@@ -24,7 +24,7 @@ from wellcar.runtime.findings import FILE_NAME, Findings
 from wellcar.runtime.outcome import Outcome, explain, report_failure, stopped_by
 from wellcar.runtime.overlay import overlay
 from wellcar.runtime.peers import Peers
-from wellcar.runtime.ranks import check_gpus, count_processes, rank_environments
+from wellcar.runtime.ranks import check_gpus, count_processes, fit_processes, gpu_defaults, rank_environments
 from wellcar.runtime.reference import settings_help
 from wellcar.runtime.signals import Interrupted, Signals
 from wellcar.runtime.sweep_settings import NO_OBJECTIVE, Sweep, objective_from, read_sweep
@@ -68,6 +68,8 @@ def _check(argv: Sequence[str], scratch: Path, signals: Signals) -> Outcome:
     rows = [*_check_surroundings(request, job)]
     if job.settings.script:
         return _check_script(request, job, rows)
+    processes = fit_processes(job, processes)
+    driver |= gpu_defaults(processes, scratch) if gpus else {}
     peers = Peers(request.cluster, request.settings)
     environments = rank_environments(request.cluster, processes, peers, {**driver, "PYTHONDONTWRITEBYTECODE": "1"})
     with (

@@ -9,12 +9,13 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from wellcar.job import machine
 from wellcar.job.heartbeat import Heartbeat, Phase
+from wellcar.runtime import nccl_log
 from wellcar.runtime.children import kill_group, spawn
 from wellcar.runtime.outcome import Outcome, explain_death
 
@@ -23,19 +24,28 @@ _BUSY_SHARE = 0.05
 _BUSY_BYTES_PER_SECOND = 10_000
 
 
+class _Usage(NamedTuple):
+    own_seconds: float = 0
+    """Of the processors."""
+    descendants_seconds: float = 0
+    traffic: float = 0
+    """Bytes that any of them have read and written."""
+
+
 class Worker:
     def __init__(self, environ: Mapping[str, str], scratch: Path, python: str = sys.executable) -> None:
         self.name = f"Rank {environ['RANK']}" if environ["WORLD_SIZE"] != "1" else "The training process"
         self._folder = Path(tempfile.mkdtemp(prefix="rank-", dir=scratch))
         self._heartbeat = Heartbeat(self._folder / "heartbeat")
         self._oom_kills = machine.oom_kills()
+        self._nccl_log = environ.get(nccl_log.FILE_VARIABLE, "")
         # The job travels by a pipe, since its settings may hold secrets. The pipe's end also means "die".
         reading, self._lifeline = os.pipe()
         # -P keeps the working folder, where the user may have a random.py, off the import path.
         command = [python, "-P", "-m", "wellcar.runtime.worker", str(reading), str(self._folder)]
         self._process = spawn(command, env=environ, pass_fds=[reading])
         os.close(reading)
-        self._beats, self._usage, self._measured = 0, (0.0, 0), time.monotonic()
+        self._beats, self._moves, self._usage, self._measured = 0, 0, _Usage(), time.monotonic()
 
     def assign(self, function: str, arguments: Sequence[Any]) -> None:
         with contextlib.suppress(BrokenPipeError), open(self._lifeline, "wb", closefd=False) as pipe:
@@ -67,8 +77,11 @@ class Worker:
         if moved or phase.beats or seconds < 0.25:
             return moved
         before, self._usage, self._measured = self._usage, self._measure(), time.monotonic()
-        busy = abs(self._usage[0] - before[0]) > _BUSY_SHARE * seconds
-        return busy or abs(self._usage[1] - before[1]) > _BUSY_BYTES_PER_SECOND * seconds
+        own, helpers, traffic = (abs(now - then) for now, then in zip(self._usage, before, strict=True))
+        moves, self._moves = self._moves, self._heartbeat.moves()
+        spinning = 0 < moves == self._moves
+        busy = helpers + (0 if spinning else own) > _BUSY_SHARE * seconds
+        return busy or traffic > _BUSY_BYTES_PER_SECOND * seconds
 
     def send(self, number: int) -> None:
         self._process.send_signal(number)
@@ -76,6 +89,9 @@ class Worker:
     def describe(self) -> str:
         """Its phase and step, and the stacks that it wrote after `send(SIGUSR1)`."""
         return f"{self.name} is {self.where()}.\n{self._stack() or 'It did not answer with its stack.'}"
+
+    def nccl_log(self) -> str:
+        return nccl_log.read(self._nccl_log, self._process.pid)
 
     def kill(self) -> None:
         kill_group(self._process)
@@ -86,17 +102,17 @@ class Worker:
             return (self._folder / "stack").read_text(errors="replace").partition("\nExtension modules:")[0]
         return ""
 
-    def _measure(self) -> tuple[float, int]:
-        """The processor seconds and the bytes of input and output of the worker and its descendants."""
-        seconds, traffic = 0.0, 0
+    def _measure(self) -> _Usage:
+        own = seconds = traffic = 0.0
         with contextlib.suppress(psutil.Error):
             worker = psutil.Process(self._process.pid)
+            own = sum(worker.cpu_times()[:2])
             for process in (worker, *worker.children(recursive=True)):
                 with contextlib.suppress(psutil.Error, AttributeError):
                     seconds += sum(process.cpu_times()[:4])
                     counters = process.io_counters()
                     traffic += counters.read_chars + counters.write_chars
-        return seconds, traffic
+        return _Usage(own, seconds - own, traffic)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ class Outcome:
     stopped: bool = False
     secondary: bool = False
     """It may be only the echo of another rank's failure."""
+    hung: bool = False
     shown: bool = False
     """The details are a script's own output, which is in the log already."""
 
@@ -60,6 +61,9 @@ def explain(error: BaseException, folders: Sequence[Path] = ()) -> Outcome:
     if name == "OutOfMemoryError" or "DefaultCPUAllocator" in text:
         advice = "Lower micro_batch_size or the inputs' size, set precision, or shard with --strategy fsdp"
         return Outcome(1, f"Out of memory. {advice}. {message}", details)
+    if "Expected to mark a variable ready only once" in text:
+        advice = "A reentrant checkpoint must be in use from the first step. Pass use_reentrant=False to it"
+        return Outcome(1, f"{advice}. {message}", details)
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)] or frames
     place = f" (in {own[-1].name}, {own[-1].filename}, line {own[-1].lineno})" if own else ""

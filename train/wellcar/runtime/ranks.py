@@ -3,14 +3,16 @@
 import os
 import socket
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 
 from wellcar.job import console, machine
 from wellcar.job.errors import UserError
 from wellcar.job.gpus import count_gpus
-from wellcar.job.job import Cluster
+from wellcar.job.job import Cluster, Job
 from wellcar.job.settings import Settings
+from wellcar.runtime import nccl_log
 from wellcar.runtime.driver import driver_environment, torch_cuda
 from wellcar.runtime.peers import Peers
 
@@ -34,6 +36,25 @@ def check_gpus(settings: Settings) -> tuple[int, dict[str, str]]:
     """The number of GPUs to use, and the variables that their driver needs."""
     gpus = 0 if settings.device == "cpu" else count_gpus(os.environ)
     return gpus, driver_environment(os.environ, torch_cuda()) if gpus else {}
+
+
+def fit_processes(job: Job, processes: int) -> int:
+    """A table's network is so small that the GPUs would spend longer on exchanging gradients than on finding them."""
+    if job.settings.task != "tabular" or job.settings.processes or job.settings.strategy != "ddp" or processes == 1:
+        return processes
+    console.say(f"The tabular task uses one of this host's {processes} GPUs. Set processes to use more.")
+    return 1
+
+
+def gpu_defaults(ranks: int, scratch: Path) -> dict[str, str]:
+    """For the `ranks` workers of a task on this host's GPUs. The user's own variables win."""
+    # Each rank's compiler would start a process for every core.
+    defaults = {"TORCHINDUCTOR_COMPILE_THREADS": str(min(32, max(1, machine.cpu_count() // ranks)))}
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        # Batches of changing sizes otherwise leave the memory in fragments.
+        defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    defaults |= nccl_log.environment(os.environ, scratch)
+    return {name: value for name, value in defaults.items() if name not in os.environ}
 
 
 def rank_environments(

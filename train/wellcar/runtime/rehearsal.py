@@ -22,11 +22,11 @@ from wellcar.job.job import Job
 from wellcar.job.secrets import redact
 from wellcar.job.settings import affects_result
 from wellcar.model.folder import write_model
-from wellcar.runtime.assembly import assemble, load_task, new_model
+from wellcar.runtime.assembly import assemble, new_model
 from wellcar.runtime.findings import FILE_NAME, Findings
 from wellcar.runtime.outcome import Outcome
 from wellcar.runtime.sweep_settings import Sweep, check_space
-from wellcar.runtime.training import join_ranks
+from wellcar.runtime.training import start_rank
 
 _FEWEST_STEPS, _MOST_STEPS = 3, 30
 _SECONDS = 10
@@ -55,10 +55,10 @@ class _Stopwatch(Callback):
 
 
 def rehearse(heartbeat: Heartbeat, job: Job, sweep: Sweep | None) -> Outcome:
-    task = load_task(job)
+    task, world = start_rank(heartbeat, job)
     if sweep:
         check_space(sweep, type(task.settings), job.values, job.optional)
-    given, world, began = set(task.settings.model_fields_set), join_ranks(job), time.monotonic()
+    given, began = set(task.settings.model_fields_set), time.monotonic()
     session = assemble(task, world, Surroundings(heartbeat=heartbeat, supervised=True, attended=False), None)
     state, length, start_seconds = session.state, session.loop.length, time.monotonic() - began
     steps = _time_steps(session)

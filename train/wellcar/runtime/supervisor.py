@@ -22,7 +22,7 @@ from wellcar.runtime.handover import adopt_checkpoints, find_checkpoints
 from wellcar.runtime.outcome import Outcome, report_failure
 from wellcar.runtime.overlay import overlay
 from wellcar.runtime.peers import Peers
-from wellcar.runtime.ranks import check_gpus, count_processes, rank_environments
+from wellcar.runtime.ranks import check_gpus, count_processes, fit_processes, gpu_defaults, rank_environments
 from wellcar.runtime.record import Record, say_what_differs
 from wellcar.runtime.reference import settings_help
 from wellcar.runtime.script.launch import prepare_launch, record_store, wants_ranks
@@ -33,7 +33,7 @@ from wellcar.runtime.watch import Watch
 from wellcar.storage.store import FolderStore, open_store
 
 # These are no part of the fingerprint, but ranks that differ in one would wait for each other in different places.
-_IN_LOCKSTEP = {"epochs", "max_steps", "strategy", "micro_batch_size"}
+_IN_LOCKSTEP = {"epochs", "max_steps", "strategy", "micro_batch_size", "wellcar_gather_fp32"}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -71,6 +71,9 @@ class Supervisor(Supervision):
         given = job.settings.model_dump(include=_IN_LOCKSTEP, exclude_unset=True, exclude_none=True)
         signature = f"fingerprint {job.identity.fingerprint}" + "".join(f", {name} {given[name]}" for name in given)
         if not job.settings.script:
+            processes = fit_processes(job, processes)
+            if gpus:
+                self.driver |= gpu_defaults(max(processes, job.cluster.local_size), self.scratch)
             return self._work("wellcar.runtime.training:train", [job], processes, signature, python)
         launch = prepare_launch(request, job, python, failure_file(self.argv, os.environ, job.folders.output))
         return self._work("wellcar.runtime.script.run:run_script", [job, launch], processes, signature)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from wellcar.job import console
 from wellcar.job.heartbeat import Phase
+from wellcar.runtime import nccl_log
 from wellcar.runtime.crew import Worker, stacks
 from wellcar.runtime.outcome import Outcome, stopped_by
 from wellcar.runtime.peers import Peers
@@ -42,7 +43,7 @@ class Watch:
                 self.signals.note(number)
             self.peers.tell(idle=self._idle, stop=self.signals.number)
             if outcome := self._ended(passed) or self._stopping() or self._stalled():
-                return outcome
+                return nccl_log.with_warnings(outcome, (worker.nccl_log() for worker in self.workers))
 
     def _ended(self, passed: float) -> Outcome | None:
         words = [worker.last_word() for worker in self.workers]
@@ -97,6 +98,7 @@ class Watch:
             f"The job did not stop within stop_timeout ({self.stop_timeout:g} s). {self._places()} "
             "Running it again goes on from its last whole checkpoint.",
             stacks(self.workers),
+            hung=True,
         )
 
     def _stalled(self) -> Outcome | None:
@@ -110,6 +112,7 @@ class Watch:
             f"No progress for {self.stall_timeout:g} s. {self._places()} "
             "The stacks show where it hangs. If one step is that slow, raise stall_timeout.",
             stacks(self.workers),
+            hung=True,
         )
 
     def _places(self) -> str:

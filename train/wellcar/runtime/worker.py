@@ -36,10 +36,14 @@ def main(descriptor: int, folder: Path) -> None:
     if isinstance(job := arguments[0], Job):
         secrets.remember(job.values)
         folders += [job.folders.output, job.folders.model]
+    runs_script = isinstance(job, Job) and bool(job.settings.script)
+    if not runs_script:
+        watching = threading.Thread(target=heartbeat.watch_for_spinning, args=(threading.get_ident(),), daemon=True)
+        watching.start()
     module, _, name = function.partition(":")
     try:
         # An optimizer's first step imports torch._dynamo, which is as large as torch itself.
-        heavy = () if isinstance(job, Job) and job.settings.script else ("torch._dynamo",)
+        heavy = () if runs_script else ("torch._dynamo",)
         outcome = getattr(import_quickly(*heavy, module), name)(heartbeat, *arguments)
     except BaseException as error:
         outcome = explain(error, folders)

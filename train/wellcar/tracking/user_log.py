@@ -64,6 +64,7 @@ def log(
             _warn_once(f"Metric {name!r} is not a finite number, so it is skipped.")
         else:
             name = secrets.scrub(name)
+            journal.users_metrics.add(name)
             by_step.setdefault(_step(journal, name, step), {})[name] = number
     for at, numbers_there in by_step.items():
         journal.append("metrics", step=at, scope="user", values=numbers_there)

@@ -1,0 +1,86 @@
+"""Several GPUs that are short of memory."""
+
+import re
+
+import pytest
+import torch
+
+from support import blocks, gpus
+from support.gpus import events
+from support.jobs import free_port, metric_lines, start, weights
+
+LATE = {"longest": 200, "precision": "fp32"}
+
+
+def assert_alike(first, second):
+    torch.testing.assert_close(weights(first / "model"), weights(second / "model"), rtol=1e-4, atol=1e-6)
+
+
+def peak(run):
+    return metric_lines(run.stdout)["peak_gpu_memory_mb"][-1]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "message"),
+    [
+        ("ddp", r"Out of memory at step 6\. From here rank \d takes its share in pieces of"),
+        ("fsdp", "To fit in memory"),
+    ],
+)
+def test_a_long_batch_that_comes_late_is_split(on_gpus, tmp_path, strategy, message):
+    job = {**LATE, "validation": tmp_path / "unread.txt"}
+    tight = on_gpus(2, env={"PRETEND_GPU_MB": 4}, strategy=strategy, **job)
+    assert re.search(message, tight.stderr), tight.stderr
+    roomy = on_gpus(0, "roomy", **job)
+    assert_alike(tight.output, roomy.output)
+    assert metric_lines(tight.stdout)["val_loss"] == pytest.approx(metric_lines(roomy.stdout)["val_loss"], rel=1e-4)
+
+
+def test_a_rank_does_not_retry_alone_if_the_loss_talks_to_the_others(on_gpus):
+    run = on_gpus(2, expect=1, env={"PRETEND_GPU_MB": 4}, habit="own_collective", **LATE)
+    assert run.failure.startswith("Out of memory. Lower micro_batch_size")
+
+
+def test_a_model_that_fits_only_when_sharded_takes_its_whole_share(on_gpus):
+    # The weights and their gradients are 6 MB. A third of them, with room for two moments, is 4 MB.
+    run = on_gpus(3, env={"PRETEND_GPU_MB": 5.5}, strategy="fsdp", blocks=48, batch_size=12, max_steps=1)
+    assert "To fit in memory" not in run.stderr
+    assert 3 < peak(run) < 5.5
+
+
+def test_sharded_blocks_are_gathered_in_bf16_and_leave_no_whole_copy(on_gpus):
+    job = {"strategy": "fsdp", "blocks": 32, "micro_batch_size": 8, "max_steps": 1, "momentum": 0}
+    halved, whole = on_gpus(2, "halved", **job), on_gpus(2, "whole", gather_fp32=True, **job)
+    reduced = [event["type"] for event in events(halved.log, "collective") if "reduce_scatter" in event["name"]]
+    assert set(reduced) == {"torch.float32"}
+    # Autocast's copies of the 32 blocks are 1 MB, and the gradients that replace them on each rank as much.
+    sent = [
+        sum(one["bytes"] for one in events(run.log, "collective") if "allgather" in one["name"])
+        for run in (halved, whole)
+    ]
+    assert sent[0] < 0.51 * sent[1]
+    assert peak(halved) < peak(whole)
+    torch.testing.assert_close(weights(halved.output / "model"), weights(whole.output / "model"), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("settings", [{"habit": "norm"}, {"habit": "no_autocast", "gather_fp32": True}], ids=str)
+def test_blocks_that_need_fp32_weights_can_be_sharded(on_gpus, settings):
+    assert len(metric_lines(on_gpus(2, strategy="fsdp", max_steps=2, **settings).stdout)["loss"]) == 1
+
+
+def test_hsdp_gathers_within_a_host_and_only_sums_between_hosts(on_gpus, tmp_path):
+    job = {"precision": "fp32", "clip_norm": 0.5, "max_steps": 3}
+    alone, port = on_gpus(0, "alone", **job), free_port()
+    job |= {"task": blocks.TASK, "train": "unread.txt", "strategy": "hsdp", "trackers": "none", "hosts": 2}
+    job |= {"master_addr": "127.0.0.1", "master_port": port}
+    environ = gpus.pretend(2, tmp_path / "gpu")
+    hosts = [
+        start(cwd=tmp_path, log=tmp_path / "log", env=environ, host_rank=host, output_dir=f"host{host}", **job)
+        for host in (0, 1)
+    ]
+    assert [host.wait() for host in hosts] == [0, 0], (tmp_path / "log").read_text()
+    assert "Between hosts, NCCL uses the network Socket" in (tmp_path / "log").read_text()
+    assert_alike(tmp_path / "host0", alone.output)
+    sent = events(tmp_path / "gpu", "collective")
+    between = {event["name"] for event in sent if event["ranks"] not in ([0, 1], [2, 3])}
+    assert between and all("reduce" in name and "scatter" not in name for name in between)
