@@ -29,6 +29,11 @@ class Sequences:
     def lengths(self) -> npt.NDArray[np.int64]:
         return np.diff(self._bounds)
 
+    def sums(self, table: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+        """For each sequence, the sum of what `table` holds at its integers."""
+        running = np.concatenate([[0], table[self._values].cumsum()])
+        return np.diff(running[self._bounds])
+
     def written(self) -> bool:
         return (self.folder / "bounds.npy").exists()
 

@@ -12,6 +12,7 @@ import numpy.typing as npt
 import torch
 
 from wellcar.data.sequences import Sequences
+from wellcar.engine.batches import Tokenized
 
 IGNORED = -100
 _WINDOW = 4096
@@ -20,7 +21,7 @@ Tokens = npt.NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Tokenized):
     """A dataset whose sample is the sequences that share a row."""
 
     sequences: Sequences
@@ -31,6 +32,9 @@ class Rows:
 
     def __getitem__(self, index: int) -> list[Tokens]:
         return [self.sequences[member] for member in self.members[index]]
+
+    def count_tokens(self) -> Tokens:
+        return self.members.sums(self.sequences.lengths())
 
 
 def pack(indices: Tokens, lengths: Tokens, size: int) -> Iterator[list[int]]:
@@ -51,9 +55,8 @@ def pack(indices: Tokens, lengths: Tokens, size: int) -> Iterator[list[int]]:
         yield from rows
 
 
-def collate(rows: Sequence[Sequence[Tokens]], pad: int) -> dict[str, torch.Tensor]:
+def collate(rows: Sequence[Sequence[Tokens]], pad: int, width: int) -> dict[str, torch.Tensor]:
     """`targets` holds, at each position, the next token. Padding is on the right, where no real token sees it."""
-    width = max(sum(map(len, row)) for row in rows)
     ids, targets = np.full((len(rows), width), pad), np.full((len(rows), width), IGNORED)
     positions = np.zeros_like(ids)
     for number, row in enumerate(rows):
@@ -65,5 +68,13 @@ def collate(rows: Sequence[Sequence[Tokens]], pad: int) -> dict[str, torch.Tenso
             # transformers tells where a packed sequence starts by the positions starting over.
             positions[number, start:] = np.arange(width - start)
             start = end
-    columns = {"input_ids": ids, "position_ids": positions, "targets": targets}
+    columns = {"input_ids": ids, "position_ids": positions, "targets": targets, "starts": _starts(positions)}
     return {name: torch.from_numpy(column) for name, column in columns.items()}
+
+
+def _starts(positions: Tokens) -> npt.NDArray[np.int32]:
+    """Where each sequence starts in the rows laid end to end, and then the end, repeated to give few shapes."""
+    starts = np.flatnonzero(positions == 0)
+    padded = np.full(2 ** (len(starts) - 1).bit_length() + 1, positions.size, np.int32)
+    padded[: len(starts)] = starts
+    return padded

@@ -13,12 +13,13 @@ from torch.nn import functional
 
 from wellcar.data.names import align
 from wellcar.data.sequences import Sequences
+from wellcar.engine.device import AUTOCAST_TYPES, choose_precision
 from wellcar.engine.task import Loss, Metric
 from wellcar.job.channel import Channel
 from wellcar.job.console import say, warn
 from wellcar.job.errors import UserError, require
 from wellcar.tasks import huggingface
-from wellcar.tasks.lm import generation, lora, packing
+from wellcar.tasks.lm import flash, generation, lora, packing
 from wellcar.tasks.lm.chat import PLAIN_TEMPLATE
 from wellcar.tasks.lm.encoding import encode, starts_with_chat
 from wellcar.tasks.lm.settings import LanguageModelSettings
@@ -31,6 +32,7 @@ class LanguageModelTask(huggingface.TokenizingTask):
     Settings = LanguageModelSettings
 
     _takes_positions = True
+    _flash = False
 
     def prepare(self, train: Channel) -> dict[str, Any]:
         if self.settings.target is not None:
@@ -55,6 +57,7 @@ class LanguageModelTask(huggingface.TokenizingTask):
             "schedule": "cosine",
             "warmup": 0.05,
             "clip_norm": 1.0,
+            "workers": 0,  # The tokens are ready, and slicing them costs less than a process would.
         }
 
     def datasets(self) -> dict[str, Any]:
@@ -74,7 +77,8 @@ class LanguageModelTask(huggingface.TokenizingTask):
         return sets
 
     def collate(self, samples: list[list[packing.Tokens]]) -> dict[str, torch.Tensor]:
-        return packing.collate(samples, self.tokenizer.pad_token_id)
+        width = self.padded_width(max(sum(map(len, row)) for row in samples))
+        return packing.collate(samples, self.tokenizer.pad_token_id, width)
 
     def model(self) -> nn.Module:
         model = huggingface.load_model(self, "AutoModelForCausalLM", dtype=self._weight_type())
@@ -86,6 +90,11 @@ class LanguageModelTask(huggingface.TokenizingTask):
         self._takes_positions = _separates_packed(model)
         if self.settings.pack and self.channels and not self._takes_positions:
             warn(f"In {self.settings.model}, packed documents see those before them. --pack false keeps them apart.")
+        if "train" in self.channels and self.on_gpu and self._takes_positions and (half := self._arithmetic_type()):
+            reason = flash.enable(model, half)
+            self._flash = reason is None
+            if reason and self.settings.pack:
+                say(f"Packed rows get a mask, not flash attention, in {self.settings.model}: {reason}.")
         if self.settings.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise UserError(f"{self.settings.model} does not support gradient_checkpointing. Leave it out.")
@@ -97,7 +106,8 @@ class LanguageModelTask(huggingface.TokenizingTask):
 
     def loss(self, model: nn.Module, batch: Mapping[str, torch.Tensor]) -> Loss:
         positions = {"position_ids": batch["position_ids"]} if self._takes_positions else {}
-        logits = model(input_ids=batch["input_ids"], use_cache=False, **positions).logits
+        packed = flash.inputs(batch) if self._flash else {}
+        logits = model(input_ids=batch["input_ids"], use_cache=False, **positions, **packed).logits
         targets = batch["targets"]
         each = functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         sums, counts = each.view_as(targets).sum(1), (targets != packing.IGNORED).sum(1)
@@ -157,14 +167,22 @@ class LanguageModelTask(huggingface.TokenizingTask):
             members.write(packed if self.settings.pack else chosen[:, None])
         return packing.Rows(sequences, members)
 
+    def _arithmetic_type(self) -> torch.dtype | None:
+        """That of autocast, if it is on."""
+        device = torch.device("cuda" if self.on_gpu else "cpu")
+        return AUTOCAST_TYPES.get(choose_precision(self.settings.precision, device))
+
     def _weight_type(self) -> torch.dtype:
         """Frozen weights need no more precision than the arithmetic has, and take half the memory."""
-        on_gpu = self.settings.device != "cpu" and torch.cuda.is_available()
-        automatic = self.settings.precision == "auto" and on_gpu and torch.cuda.is_bf16_supported(False)
-        halved = (
-            self.settings.lora_rank and "train" in self.channels and (self.settings.precision == "bf16" or automatic)
-        )
-        return torch.bfloat16 if halved else torch.float32
+        if not self.settings.lora_rank:
+            return torch.float32
+        if "train" in self.channels:
+            half = self._arithmetic_type()
+            return half if half and (self.on_gpu or half == torch.bfloat16) else torch.float32
+        # A saved model keeps the type that it was trained in, unless fp32 is asked for or the GPU lacks that type.
+        trained: torch.dtype = huggingface.load(self, "AutoConfig").dtype or torch.float32
+        lacking = trained == torch.bfloat16 and self.on_gpu and not torch.cuda.is_bf16_supported(False)
+        return torch.float32 if lacking or self.settings.precision in ("fp32", "tf32") else trained
 
 
 def _separates_packed(model: Any) -> bool:

@@ -19,6 +19,7 @@ from wellcar.data.names import align, find_column, find_target, listing
 from wellcar.data.prose import is_prose
 from wellcar.data.sequences import Sequences
 from wellcar.data.tables import read_table
+from wellcar.engine.batches import Tokenized
 from wellcar.engine.task import Loss
 from wellcar.job.channel import Channel
 from wellcar.job.console import say, warn
@@ -34,7 +35,7 @@ _PREDICT_BATCH = 32
 
 
 @dataclass(frozen=True)
-class Texts:
+class Texts(Tokenized):
     """A dataset. Each sequence holds a text's tokens, and then as many numbers that say which part each is in."""
 
     tokens: Sequences
@@ -46,6 +47,9 @@ class Texts:
 
     def __getitem__(self, index: int) -> tuple[Indices, int]:
         return self.tokens[self.rows[index]], int(self.labels[self.rows[index]])
+
+    def count_tokens(self) -> Indices:
+        return self.tokens.lengths()[self.rows] // 2
 
 
 class TextTask(ClassifierTask, huggingface.TokenizingTask):
@@ -84,6 +88,7 @@ class TextTask(ClassifierTask, huggingface.TokenizingTask):
             "schedule": "linear",
             "warmup": 0.1,
             "clip_norm": 1.0,
+            "workers": 0,  # The tokens are ready, and slicing them costs less than a process would.
         }
 
     def labelled(self, channel: Channel) -> tuple[Indices, Callable[[Indices], Any]]:
@@ -174,8 +179,7 @@ class TextTask(ClassifierTask, huggingface.TokenizingTask):
                 yield ids + types or [self.tokenizer.pad_token_id, 0]
 
     def _pad(self, sequences: Sequence[Any]) -> dict[str, torch.Tensor]:
-        """To the batch's longest text."""
-        width, tokenizer = max(map(len, sequences)) // 2, self.tokenizer
+        width, tokenizer = self.padded_width(max(map(len, sequences)) // 2), self.tokenizer
         ids, types, mask = np.zeros((3, len(sequences), width), np.int64)
         ids[:] = tokenizer.pad_token_id
         for row, sequence in enumerate(sequences):
