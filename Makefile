@@ -4,7 +4,6 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock"
 CLIENTS_LOCK := tests/image/requirements-clients.txt
-GPU_PACKAGES := numpy pillow psutil pyarrow 'pydantic>=2.9' pyyaml rich hypothesis pytest pytest-timeout pytest-xdist
 PEERS_LOCK := benchmarks/speed/requirements-peers.txt
 
 # uv installs no bytecode. If Python may not cache any, each of the tests' processes compiles torch again.
@@ -30,16 +29,8 @@ lint: .venv/dev.installed  ## check style, types and the direction of imports
 benchmark: .venv/dev.installed .venv/peers/installed  ## measure speed against other trainers; docs/speed.md has the options
 	$(BIN)/python benchmarks/speed $(ARGS)
 
-# A GPU is paid for by the minute, so this installs no tracker, and no torch where there is one. A venv would see only
-# the packages of PYTHON's base interpreter, hence the .pth file.
-gpu:  ## run the GPU's tests and its benchmark, on the torch that PYTHON has if it has one
-	$(PYTHON) -m venv --clear .venv/gpu
-	$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
-		>"$$(echo .venv/gpu/lib/python*/site-packages)/outer.pth"
-	.venv/gpu/bin/python -m pip install --quiet 'torch>=2.11' $(GPU_PACKAGES)
-	.venv/gpu/bin/python -m pip install --quiet --no-deps --ignore-installed --editable .
-	.venv/gpu/bin/python -m pytest -m gpu tests/engine/test_gpu.py
-	.venv/gpu/bin/python benchmarks/gpu.py $(ARGS)
+gpu:  ## test and measure on a real GPU, in eight minutes; docs/gpu.md has the options
+	benchmarks/gpu.sh $(PYTHON) $(ARGS)
 
 image:  ## build wellcar:latest; docs/image.md has the options
 	container/build.sh $(ARGS)

@@ -2,7 +2,7 @@
 
 make gpu [ARGS="--rounds 3 --steps 200"]
 
-The data is random, and waits in the host's memory. `--device cpu --steps 3 --no-compile` only tries the program out.
+The data is random, and waits in the host's memory. `--device cpu --steps 3` only tries the program out.
 """
 
 import argparse
@@ -124,18 +124,17 @@ def main() -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="measure only what is compiled")
     options = parser.parse_args()
     if min(options.steps, options.rounds) < 1:
         parser.error("--steps and --rounds must be at least 1")
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no GPU here.")
     contenders: dict[str, Callable[..., None]] = {BY_HAND: by_hand}
-    contenders["by hand, pinned beforehand, channels-last"] = partial(by_hand_tuned, False)
-    if options.compile:
-        contenders["by hand, and compiled, reduce-overhead"] = partial(by_hand_tuned, True)
+    tuned = "by hand, and compiled, reduce-overhead" if options.compile else "by hand, pinned beforehand, channels-last"
+    contenders[tuned] = partial(by_hand_tuned, bool(options.compile))
     contenders |= {
-        name: partial(by_wellcar, one) for name, one in SETTINGS.items() if options.compile or "compile" not in one
+        name: partial(by_wellcar, one) for name, one in SETTINGS.items() if bool(options.compile) == ("compile" in one)
     }
     print(f"{torch.cuda.get_device_name() if options.device == 'cuda' else 'CPU'}, torch {torch.__version__}")
     for model in options.models:

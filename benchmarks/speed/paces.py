@@ -103,10 +103,10 @@ def cnn(bench: Bench) -> list[Verdict]:
         }
     )
     show(found, "CNN", "steps/s", 1)
-    by_hand, one, _, two = found.values()
+    by_hand, one, by_hand_two, two = found.values()
     return [
         Verdict("CNN against the hand-written loop", ratios(one, by_hand), 0.97, True),
-        Verdict("CNN, two processes against one", ratios(two, one), 1.6, True),
+        Verdict("CNN, two processes, against the hand-written DDP loop", ratios(two, by_hand_two), 0.97, True),
     ]
 
 
