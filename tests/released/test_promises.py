@@ -9,9 +9,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import wellcar as package
-from support.jobs import metric_lines, read_json, wellcar
+from support.jobs import metric_lines, read_json, weights, wellcar
 from support.toy import points, statuses
 from wellcar import submit
 from wellcar.cli import COMMANDS
@@ -70,3 +71,15 @@ def test_a_stored_checkpoint_and_its_journal_go_on(stored):
     assert len(metric_lines(result.stdout)["loss"]) == 1
     assert before and set(before) < set(points(stored / "run"))
     assert statuses(stored / "run") == ["finished", "finished"]
+
+
+def test_a_language_model_that_stopped_inside_an_fp16_epoch_goes_on_to_the_stored_weights(tmp_path):
+    """Its loss scale had fallen to suit the gradients that split batches had in that release."""
+    stored = shutil.copytree(HERE / "stopped-lm", tmp_path / "stored")
+    result = wellcar("train", "job.yaml", cwd=stored, epochs=2, output_dir="run")
+    assert "Resumed from the checkpoint at step 3," in result.stderr
+    expected = torch.load(stored / "after-two-epochs.pth", weights_only=True)
+    # Processors round fp16 differently. A step moves a weight by about 0.01.
+    differences = [(weights(stored / "run" / "model")[name] - expected[name]).abs().mean() for name in expected]
+    assert max(differences) < 5e-4
+    assert len(metric_lines(result.stdout)["tokens_per_sec"]) == 1, "the first epoch's tokens were not all counted"
