@@ -76,7 +76,13 @@ def test_a_profile_traces_a_few_steps_and_changes_no_weight(train, tmp_path, cap
     jobs.assert_same_weights(profiled.weights, train(max_steps=steps).weights)
 
 
-def test_a_stop_inside_the_profile_is_no_failure(train, capsys):
-    assert not train(with_callback(StopAt(6)), folder="run", wellcar_profile=True).complete
-    assert "there is no trace" in capsys.readouterr().err
+def test_the_library_wants_a_folder_for_its_profile():
+    with pytest.raises(wellcar.UserError, match="pass output_dir"):
+        line(None, profile=True)
+
+
+@pytest.mark.parametrize("step", [6, 8])
+def test_a_stop_spends_no_time_on_a_trace(train, capsys, step):
+    assert not train(with_callback(StopAt(step)), folder="run", wellcar_profile=True).complete
+    assert "there is no new trace" in capsys.readouterr().err
     assert not torch.autograd._profiler_enabled()

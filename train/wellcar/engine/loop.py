@@ -34,6 +34,8 @@ class Loop:
     heartbeat: Heartbeat
     stop: StopRequest
     votes: Votes
+    paused: float = 0
+    """Seconds of this step that were not spent on training, and do not count towards its speed."""
     _warm: bool = False
 
     def run(self) -> None:
@@ -77,7 +79,8 @@ class Loop:
                 self._flush()
             now = clock()
             state.meter.seconds["data"] += loaded - began
-            state.meter.seconds["compute"] += now - loaded
+            state.meter.seconds["compute"] += now - loaded - self.paused
+            self.paused = 0
             stop, save = self.votes.cast(self.stop.signal > 0, bool(self.saver and self.saver.due_by_time(now)))
             self._heed(stop, save or bool(self.saver and self.saver.due_by_step(state.step)))
         self._heed(*self.votes.collect())

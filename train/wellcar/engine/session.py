@@ -86,7 +86,7 @@ class Session:
         self.state = TrainingState(
             Stepper(parallel, optimizer, settings),
             train,
-            Meter(optimizer, settings.log_every),
+            Meter(optimizer, world.broadcast(settings.log_every)),
             Best.of(settings, default),
             callbacks,
         )
@@ -107,7 +107,7 @@ class Session:
         around.heartbeat.sharded = parallel.sharded
         self._profile = None
         if settings.wellcar_profile and around.journal:
-            self._profile = Profile(around.journal, length.total_steps, world.device.type == "cuda")
+            self._profile = Profile(around.journal, self.loop)
             self.state.callbacks = [*callbacks, self._profile]
 
     def run(self, export: Callable[[Result], None]) -> Result:

@@ -2,7 +2,6 @@
 
 import ast
 import importlib.machinery
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,11 +27,11 @@ def may_declare(file: Path, task: str, setting: str) -> bool:
     local = {Path(module.relative_to(file.parent).parts[0]).stem for module in modules}
     known = {*local, *sys.stdlib_module_names, "wellcar", "torch"}
     for module in modules:
-        if re.search(rf"(?i)\b{setting}\b".encode(), module.read_bytes()):
-            return True
-        # Or it comes from a class in an installed package.
+        # The setting may also come from a class in an installed package.
         foreign, inherited = set(), {task, "Settings", "*"}
         for node in ast.walk(_parse(module)):
+            if _declared_name(node).lower() == setting:
+                return True
             if isinstance(node, ast.Import):
                 tops = [(alias.asname, alias.name.partition(".")[0]) for alias in node.names]
                 foreign |= {name or top for name, top in tops if top not in known}
@@ -45,6 +44,15 @@ def may_declare(file: Path, task: str, setting: str) -> bool:
         if foreign & inherited:
             return True
     return False
+
+
+def _declared_name(node: ast.AST) -> str:
+    """A field is an assignment in a class, or a keyword or a string that is given to pydantic."""
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return node.id
+    if isinstance(node, ast.keyword):
+        return node.arg or ""
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 
 def _names_in(tree: ast.AST) -> set[str]:

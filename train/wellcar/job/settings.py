@@ -36,7 +36,8 @@ class RecipeSettings(Model):
     )
     patience: int = Field(0, ge=0, description="Stop after this many epochs without a better `monitor`. 0 never stops.")
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = Field(
-        "auto", description="Of the arithmetic. `auto` is bf16, and `tf32` is TF32, on a GPU that has it; else fp32."
+        "auto",
+        description="The arithmetic's type. `auto` is bf16 on an Ampere or later GPU, and fp32 elsewhere.",
     )
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the split and the order of samples.")
 

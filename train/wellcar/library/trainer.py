@@ -48,7 +48,7 @@ _DECIDED = {
     **dict.fromkeys(("processes", "strategy", "hosts", "host_rank"), "start the program with torchrun, for DDP"),
     **dict.fromkeys(("gather_fp32", "wellcar_gather_fp32"), "only the wellcar command shards a model"),
     **dict.fromkeys(("master_addr", "master_port"), "start the program with torchrun, for DDP"),
-    **dict.fromkeys(("stall_timeout", "peer_timeout", "join_timeout"), "only the wellcar command has a supervisor"),
+    **dict.fromkeys(("peer_timeout", "join_timeout"), "only the wellcar command has a supervisor"),
     "validation": "pass a DataLoader to run(validation=...)",
     **dict.fromkeys(("script", "script_args", "source_dir"), "only the wellcar command starts programs"),
     "config": "pass the settings as keyword arguments",
@@ -99,6 +99,8 @@ class Trainer:
         task.settings = settings
         if task.metrics() and validation is None:
             raise UserError("metrics are taken on validation data: pass a DataLoader as validation= too.")
+        if settings.wellcar_profile and not settings.output_dir and JOURNAL_VARIABLE not in os.environ:
+            raise UserError("profile writes its trace into the output folder: pass output_dir= too.")
         _check_optimizer(optimizer, network)
         chosen = choose_device(self._device if device is None else device)
         world = join_world(chosen, stall_timeout=settings.stall_timeout)
