@@ -295,3 +295,17 @@ def test_torchmetrics_objects_and_plain_functions_are_metrics(train):
     found = train(Scored).metrics
     assert found["val_theirs"] == pytest.approx(found["val_function"]) == train().metrics["val_token_accuracy"]
     assert "val_undefined" not in found
+
+
+def test_a_parameter_outside_the_model_resumes(train):
+    class Tempered(Tagger):
+        def optimizer(self, model):
+            self.scale = torch.nn.Parameter(torch.ones(()))
+            return torch.optim.SGD([*model.parameters(), self.scale], 0.1)
+
+        def loss(self, model, batch):
+            loss = super().loss(model, batch)
+            return loss._replace(value=loss.value * self.scale.exp() - self.scale)
+
+    train(Tempered, folder="run", epochs=1)
+    assert_same_weights(train(Tempered, folder="run", epochs=2).weights, train(Tempered, epochs=2).weights)

@@ -8,29 +8,24 @@ from support.gpus import events
 pytestmark = pytest.mark.timeout(180)
 
 
-@pytest.mark.parametrize(
-    ("collective", "settings", "place"),
-    [
-        (1, {}, "at step 0 (connecting the gpus)"),
-        (2, {}, "at step 0 (placing the model)"),
-        (3, {"strategy": "fsdp", "micro_batch_size": 8}, "at step 0 (first step)"),
-    ],
-    ids=["connecting", "placing", "first step"],
-)
-def test_a_collective_that_spins_ends_the_job_with_nccls_warnings(on_gpus, collective, settings, place):
-    run = on_gpus(2, expect=1, env={"PRETEND_NCCL_HANG": collective}, stall_timeout=4, **settings)
+@pytest.mark.parametrize(("collective", "place"), [(1, "connecting the gpus"), (2, "placing the model")])
+def test_a_collective_that_spins_ends_the_job_with_nccls_warnings(on_gpus, collective, place):
+    run = on_gpus(2, expect=1, env={"PRETEND_NCCL_HANG": collective}, stall_timeout=4)
     cause = run.failure.splitlines()[0]
-    assert cause.startswith(f"No progress for 4 s. Rank 0 is {place}.")
+    assert cause.startswith(f"No progress for 4 s. Rank 0 is at step 0 ({place}).")
     assert "NCCL warned: Rank 1 cannot reach its peer" in cause
     assert "NCCL WARN Rank 0 cannot reach its peer" in run.failure
     assert [group["timeout"] for group in events(run.log, "nccl")] == [604, 604]
 
 
-def test_so_does_one_that_gathers_sharded_weights_for_a_checkpoint(on_gpus):
+def test_so_does_one_that_gathers_sharded_weights_for_the_first_step_or_a_checkpoint(on_gpus):
     job = {"strategy": "fsdp", "micro_batch_size": 8, "max_steps": 1, "blocks": 2}
     sound = [event for event in events(on_gpus(2, "sound", **job).log, "collective") if event["rank"] == 0]
-    run = on_gpus(2, expect=1, env={"PRETEND_NCCL_HANG": len(sound)}, stall_timeout=4, **job)
-    assert run.failure.startswith("No progress for 4 s. Rank 0 is at step 1 (saving).")
+    # The first backward pass is the probe's.
+    first = 1 + [event["passes"] for event in sound].index(1)
+    for collective, place in ((first, "step 0 (first step)"), (len(sound), "step 1 (saving)")):
+        run = on_gpus(2, f"hung-{collective}", expect=1, env={"PRETEND_NCCL_HANG": collective}, stall_timeout=4, **job)
+        assert run.failure.startswith(f"No progress for 4 s. Rank 0 is at {place}.")
 
 
 def test_a_first_step_that_spins_is_a_hang_but_one_that_compiles_is_not(on_gpus):

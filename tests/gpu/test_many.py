@@ -51,6 +51,12 @@ def test_the_image_task_keeps_the_statistics_of_the_whole_batch(on_gpus, real):
     torch.testing.assert_close(*({name: state[name] for name in names} for state in (found, expected)))
 
 
+def test_ranks_that_share_batch_norm_keep_in_step_when_one_has_only_a_filler(on_gpus, real):
+    job = {**real.image, "cwd": real.folder, "validation_fraction": 0, "batch_size": 14, "epochs": 1}
+    assert 240 % job["batch_size"] == 2
+    assert len(metric_lines(on_gpus(2, stall_timeout=30, **job).stdout)["loss"]) == 1
+
+
 @pytest.mark.parametrize(
     ("size", "resumed", "stored", "expected"),
     [(8, False, None, 8), (16, False, None, 16), (4, True, 16, 16), (16, True, 8, 8), (16, True, None, 8)],

@@ -36,9 +36,11 @@ def test_a_long_batch_that_comes_late_is_split(on_gpus, tmp_path, strategy, mess
     assert metric_lines(tight.stdout)["val_loss"] == pytest.approx(metric_lines(roomy.stdout)["val_loss"], rel=1e-4)
 
 
-def test_a_rank_does_not_retry_alone_if_the_loss_talks_to_the_others(on_gpus):
-    run = on_gpus(2, expect=1, env={"PRETEND_GPU_MB": 4}, habit="own_collective", **LATE)
-    assert run.failure.startswith("Out of memory. Lower micro_batch_size")
+@pytest.mark.parametrize("megabytes", [4, 100])
+def test_ranks_whose_losses_talk_to_each_other_keep_in_step_on_uneven_batches(on_gpus, megabytes):
+    run = on_gpus(2, env={"PRETEND_GPU_MB": megabytes}, habit="own_collective", stall_timeout=30, **LATE)
+    assert ("To fit in memory" in run.stderr) == (megabytes == 4)
+    assert len(metric_lines(run.stdout)["loss"]) == 1
 
 
 def test_a_model_that_fits_only_when_sharded_takes_its_whole_share(on_gpus):
@@ -63,9 +65,11 @@ def test_sharded_blocks_are_gathered_in_bf16_and_leave_no_whole_copy(on_gpus):
     torch.testing.assert_close(weights(halved.output / "model"), weights(whole.output / "model"), rtol=0, atol=2e-3)
 
 
-@pytest.mark.parametrize("settings", [{"habit": "norm"}, {"habit": "no_autocast", "gather_fp32": True}], ids=str)
-def test_blocks_that_need_fp32_weights_can_be_sharded(on_gpus, settings):
-    assert len(metric_lines(on_gpus(2, strategy="fsdp", max_steps=2, **settings).stdout)["loss"]) == 1
+@pytest.mark.parametrize("habit", ["norm", "no_autocast"])
+def test_blocks_that_need_fp32_weights_can_be_sharded(on_gpus, habit):
+    run = on_gpus(2, strategy="fsdp", max_steps=2, habit=habit)
+    assert len(metric_lines(run.stdout)["loss"]) == 1
+    assert ("The model is gathered in fp32" in run.stderr) == (habit == "no_autocast")
 
 
 def test_hsdp_gathers_within_a_host_and_only_sums_between_hosts(on_gpus, tmp_path):

@@ -99,7 +99,7 @@ def test_a_rank_starts_its_next_step_before_the_others_have_voted(library):
     assert library[2]["went ahead"]
 
 
-def test_reentrant_checkpoints_train_as_on_one_process(on_gpus):
+def test_reentrant_checkpoints_and_gradient_hooks_train_as_on_one_process(on_gpus):
     job = {"habit": "reentrant", "precision": "fp32"}
     two, one = on_gpus(2, "two", **job), on_gpus(0, "one", **job)
     torch.testing.assert_close(weights(two.output / "model"), weights(one.output / "model"), rtol=1e-4, atol=1e-6)
@@ -108,7 +108,7 @@ def test_reentrant_checkpoints_train_as_on_one_process(on_gpus):
 def test_batch_norms_statistics_do_not_travel_in_each_step_and_still_resume_exactly(on_gpus):
     job = {"habit": "norm", "max_steps": 5}
     whole = on_gpus(2, "whole", **job)
-    assert not [one for one in events(whole.log, "collective") if one["passes"] and "broadcast" in one["name"]]
+    assert not [one for one in events(whole.log, "collective") if one["passes"] > 1 and "broadcast" in one["name"]]
     assert "Each process has 8 samples of a batch, and batch norm sees only those." in whole.stderr
     on_gpus(2, **job | {"max_steps": 2})
     resumed = on_gpus(2, **job)

@@ -5,6 +5,7 @@ import time
 
 import torch
 from torch import nn
+from torch.distributed.nn.functional import all_reduce
 from torch.utils.checkpoint import checkpoint
 
 import wellcar
@@ -40,7 +41,11 @@ class Blocks(wellcar.Task):
         return {"batch_size": 16, "epochs": 1, "optimizer": "sgd", "lr": 0.01}
 
     def model(self):
-        return nn.Sequential(*(Block(self.settings.habit) for _ in range(self.settings.blocks)))
+        model = nn.Sequential(*(Block(self.settings.habit) for _ in range(self.settings.blocks)))
+        if self.settings.habit == "reentrant":
+            for parameter in model[0].parameters():
+                parameter.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        return model
 
     def dataset(self, channel):
         lengths = [self.settings.longest if index == 34 else self.settings.length for index in range(96)]
@@ -60,7 +65,7 @@ class Blocks(wellcar.Task):
         if habit == "host_tensor":
             batch = batch + torch.ones(WIDTH)
         if habit == "own_collective":
-            torch.distributed.all_reduce(torch.zeros(1, device=batch.device))
+            return all_reduce(model(batch).square().mean())
         if habit == "reentrant":
             # The last block is both inside two checkpoints and outside them.
             output = model[-1](batch)

@@ -131,20 +131,25 @@ class DatasetBatches:
         self.piece_size = -(-self.piece_size // 2)
         return self.piece_size
 
-    def largest_sample(self) -> int:
-        """Its index, the same on every rank. Of a large set of the user's own, only some samples are looked at."""
-        if self._tokens is not None:
-            return int(self._tokens.argmax())
-        fetch, sizes = _Fetch(self._dataset, self._collate), {0: 0}
-        spread = range(0, self.samples, -(-self.samples // (_MOST_SEARCHED * self._world.size)))
-        for count, index in enumerate(spread[self._world.rank :: self._world.size], 1):
-            sizes.setdefault(count_bytes(fetch[[([index], 1)], 1, 0, 0]), index)
-            if count == _ENOUGH_ALIKE and len(sizes) <= 2:
-                break
-        return int(max(self._world.everyones(max(sizes.items())))[1])
+    def largest_samples(self) -> list[int]:
+        """Indices for a whole share, the largest first, and the same on every rank.
 
-    def copies(self, index: int, count: int) -> Piece:
-        share: Share = self._transfer(_Fetch(self._dataset, self._collate)[[([index] * count, count)], count, 0, 0])
+        Of a large set of the user's own, only some samples are looked at.
+        """
+        if self._tokens is not None:
+            return [int(index) for index in np.argsort(-self._tokens, kind="stable")[: self._largest]]
+        fetch, sizes = _Fetch(self._dataset, self._collate), dict[int, int]()
+        spread = range(0, self.samples, -(-self.samples // (_MOST_SEARCHED * self._world.size)))
+        for index in spread[self._world.rank :: self._world.size]:
+            sizes[index] = count_bytes(fetch[[([index], 1)], 1, 0, 0])
+            if len(sizes) == _ENOUGH_ALIKE and len(set(sizes.values())) == 1:
+                break
+        found = sorted((-size, index) for some in self._world.everyones(sizes) for index, size in some.items())
+        return [found[place % len(found)][1] for place in range(self._largest)]
+
+    def piece_of(self, indices: list[int]) -> Piece:
+        order = [(indices, len(indices))], len(indices), 0, 0
+        share: Share = self._transfer(_Fetch(self._dataset, self._collate)[order])
         return share.pieces[0]
 
     def state_dict(self) -> dict[str, Any]:

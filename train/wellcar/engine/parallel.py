@@ -59,8 +59,10 @@ class Parallel:
         self.blocks = list(sharding.blocks(model)) if self.sharded else []
         self.replicas: Replicas | None = None
         self._objective, self._share_norms = _Objective(task, model), share_norms
-        self._syncs_norms = share_norms or any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
-        self._outside: list[nn.Parameter] = []
+        self.ranks_meet = world.size > 1
+        """Whether they may meet inside the model. They then take the same number of pieces, and none can retry one."""
+        self.outside: list[nn.Parameter] = []
+        """What the optimizer trains beside the model, such as a loss's own parameters."""
         if task.settings.channels_last:
             if self.sharded:
                 raise UserError(
@@ -80,26 +82,16 @@ class Parallel:
         """From here on, whatever the optimizer trains is kept equal on all ranks, in the model or not."""
         inside = set(self.model.parameters())
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        self._outside = [parameter for parameter in held if parameter not in inside and parameter.requires_grad]
-        if self.sharded and self._outside:
+        self.outside = [parameter for parameter in held if parameter not in inside and parameter.requires_grad]
+        if self.sharded and self.outside:
             raise UserError(
-                f"The optimizer has {len(self._outside)} parameters that are not in the model, and strategy "
+                "The optimizer has parameters that are not in the model, and strategy "
                 f"{self.task.settings.strategy} would train them apart on each rank. Put them in the model, or use ddp."
             )
         if self.world.size > 1 and not self.sharded:
-            for parameter in self._outside:
+            for parameter in self.outside:
                 parameter.data = parameter.data.to(self.world.device)
-            self.replicas = Replicas(self._objective, self._outside)
-
-    @property
-    def in_lockstep(self) -> bool:
-        """Whether the ranks meet inside the model. They then take the same number of pieces, and none can retry one."""
-        return self.scores_in_lockstep or (self.world.size > 1 and self._syncs_norms)
-
-    @property
-    def scores_in_lockstep(self) -> bool:
-        """Batch norm needs no other rank in evaluation mode."""
-        return self.sharded or bool(self.replicas and self.replicas.has_collectives and not self._syncs_norms)
+            self.replicas = Replicas(self._objective, self.outside, self.world.device)
 
     def loss(self, piece: Piece, training: bool) -> Loss:
         if not (self.sharded or (training and self.world.size > 1)):
@@ -110,7 +102,7 @@ class Parallel:
 
     def gradients(self) -> list[torch.Tensor]:
         """This rank's own part of each gradient."""
-        parameters = (*self.model.parameters(), *self._outside)
+        parameters = (*self.model.parameters(), *self.outside)
         gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
         return [gradient.to_local() for gradient in gradients] if self.sharded else gradients
 

@@ -20,7 +20,7 @@ class Saver:
     """Every rank has one, and calls it alike. Rank 0's writes."""
 
     def __init__(self, checkpoints: Checkpoints, settings: Settings, world: World, journal: Journal | None) -> None:
-        every = settings.checkpoint_every
+        every: str = world.broadcast(settings.checkpoint_every)  # Hosts may have been given different ones.
         self._steps = int(every) if every.isdecimal() else 0
         self._seconds = 0.0 if self._steps else float(seconds(every))
         self._checkpoints, self._leads, self._journal = checkpoints, world.leads, journal

@@ -103,7 +103,7 @@ def _score_batches(parallel: Parallel, batches: Batches, keep_outputs: bool) -> 
                 position += 1
             return
         except RuntimeError as error:
-            if not (is_out_of_memory(error) and not parallel.scores_in_lockstep and batches.shrink()):
+            if not (is_out_of_memory(error) and not parallel.ranks_meet and batches.shrink()):
                 raise
         finally:
             batches.position = first

@@ -19,9 +19,7 @@ def shard(root: nn.Module, settings: Settings, world: World, tables: tuple[nn.Mo
 
     fully: Callable[..., Any] = fully_shard
     mesh = _mesh(world, within_hosts=settings.strategy == "hsdp")
-    # Gathered in fp32, each weight would get a whole copy from autocast, which lives until the backward pass.
-    halving = world.device.type == "cuda" and not settings.wellcar_gather_fp32
-    half = AUTOCAST_TYPES.get(choose_precision(settings.precision, world.device)) if halving else None
+    half = gathered_type(settings, world)
     # Autocast casts the inputs that can bear it. FSDP would round them all, targets and positions too.
     halved = MixedPrecisionPolicy(half, torch.float32, cast_forward_inputs=False) if half else MixedPrecisionPolicy()
     for block in blocks(root):
@@ -33,6 +31,13 @@ def shard(root: nn.Module, settings: Settings, world: World, tables: tuple[nn.Mo
         fully(tables[0], mesh=mesh)
         fully(tables[1], mesh=mesh, mp_policy=halved)
     fully(root, mesh=mesh, reshard_after_forward=True)
+
+
+def gathered_type(settings: Settings, world: World) -> torch.dtype | None:
+    """Gathered in fp32, each weight would get a whole copy from autocast, which lives until the backward pass."""
+    if world.device.type != "cuda" or settings.wellcar_gather_fp32:
+        return None
+    return AUTOCAST_TYPES.get(choose_precision(settings.precision, world.device))
 
 
 def blocks(module: nn.Module) -> Iterator[nn.Module]:

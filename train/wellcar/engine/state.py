@@ -92,6 +92,7 @@ class TrainingState:
             "usual_count": self.stepper.usual_count,
             "task": self.parallel.task.state,
             "model": self.model.state_dict(),
+            "outside": self.parallel.outside,
             "optimizer": self.optimizer.state_dict(),
             "ranks": self.world.gather(own),
             **{name: part.state_dict() for name, part in self._parts().items()},
@@ -103,6 +104,8 @@ class TrainingState:
         small = self.world.broadcast({name: value for name, value in (state or {}).items() if name not in _LARGE})
         self.step, self.scored_at, self.told_to_stop = small["step"], small["scored_at"], small["told_to_stop"]
         self.parallel.load_weights(large["model"])
+        for parameter, saved in zip(self.parallel.outside, small.get("outside", ()), strict=False):
+            parameter.data.copy_(saved)
         self.parallel.load_optimizer(self.optimizer, large["optimizer"])
         self.best.weights = large["best_weights"]
         for name, part in self._parts().items():

@@ -41,7 +41,7 @@ class Stepper:
     @property
     def can_retry(self) -> bool:
         """Whether this rank can take the step that has just failed again, while the others wait."""
-        return not (self._sending or self.parallel.in_lockstep)
+        return not (self._sending or self.parallel.ranks_meet)
 
     def backward(self, share: Share) -> tuple[torch.Tensor, Count]:
         """Leave the gradients of the global batch's mean loss. Returns that loss, and the count that it covers."""
@@ -76,7 +76,9 @@ class Stepper:
     def _accumulate(self, pieces: list[Piece]) -> tuple[torch.Tensor, torch.Tensor]:
         replicas, last = self.parallel.replicas, pieces[-1]
         # FSDP sends each piece's gradients, or it would hold them whole.
-        overlapping = replicas.begin_step(last) if replicas else self._world.size > 1
+        overlapping = self._world.size > 1
+        if replicas:
+            overlapping = replicas.begin_step(last, may_retry=not self.parallel.ranks_meet and last.size > 1)
         sums: Any = 0
         summing = None
         self._sending = False

@@ -88,6 +88,7 @@ def join_world(device: torch.device, rendezvous: str = "env://", stall_timeout: 
     if not dist.is_initialized():
         if size == 1:
             return World(device)
+        # With `device_id`, NCCL would connect in here, before the ranks could agree that all have come.
         dist.init_process_group(backend, rendezvous, timeout, world_size=size, rank=rank)
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     control = dist.new_group(backend="gloo", timeout=_NEVER)

@@ -1,6 +1,8 @@
 """In a worker, turn a Job into a Session: the task, its data, its model and its optimizer."""
 
+import gc
 import json
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,12 +15,13 @@ from wellcar.engine import randomness
 from wellcar.engine.batches import DatasetBatches
 from wellcar.engine.optimizers import build_optimizer
 from wellcar.engine.parallel import Parallel
-from wellcar.engine.probe import settle_micro_batch
+from wellcar.engine.probe import probe
 from wellcar.engine.session import Session, Surroundings
-from wellcar.engine.sharding import untied_tables
+from wellcar.engine.sharding import gathered_type, untied_tables
 from wellcar.engine.task import Task, build_task
 from wellcar.engine.watch import watch_callbacks
 from wellcar.engine.world import World
+from wellcar.job import console
 from wellcar.job.errors import UserError
 from wellcar.job.heartbeat import Heartbeat, Phase
 from wellcar.job.job import Job
@@ -29,6 +32,9 @@ from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
 from wellcar.runtime import shares
 from wellcar.runtime.system import keep_freed_memory
 from wellcar.tasks.catalogue import BUILT_IN, task_class
+
+# The ways in which torch says that a weight and its input differ in type.
+_WRONG_TYPE = re.compile(r"dtype|scalar type|weight type|bias type|BFloat16|Half")
 
 
 def load_task(job: Job) -> Task:
@@ -63,14 +69,14 @@ def assemble(
     prepare: Callable[[Task], Any] | None = None,
 ) -> Session:
     """Only rank 0 has the `checkpoint`. Each stage is seeded, so that none depends on whether another ran."""
-    seed, warm = task.settings.seed, task.channels.get("init_from")
+    seed = task.settings.seed
     around.heartbeat.beat(Phase.PREPARING_DATA)
     state = checkpoint["task"] if checkpoint else (prepare or prepare_state)(task) if world.leads else None
     stored_size = checkpoint["ranks"][0]["batches"].get("batch_size") if checkpoint else None
     task.state, resumed, stored_size = world.broadcast((state, checkpoint is not None, stored_size))
-    built_in, sized = task.settings.task in BUILT_IN, "batch_size" in task.settings.model_fields_set
+    sized = "batch_size" in task.settings.model_fields_set
     apply_defaults(task)
-    if built_in and not sized:
+    if task.settings.task in BUILT_IN and not sized:
         shares.fit_default_batch(task, world, resumed, stored_size)
     settings = task.settings
     with world.first_on_each_host():
@@ -79,18 +85,27 @@ def assemble(
         if "train" not in datasets:
             raise UserError("There is no training data. Give --train PATH, or a channel named train.")
         around.heartbeat.beat(Phase.BUILDING_THE_MODEL)
-        model = new_model(task)
-        if warm and not resumed:
-            warm_weights(model, warm, task.scratch)
+        model = _starting_model(task, resumed)
     sets = {name: DatasetBatches(name, data, task.collate, settings, world) for name, data in datasets.items()}
-    parallel = _place(task, model, sets["train"], world, around.heartbeat, built_in)
+    shares.warn_of_idle_ranks(sets["train"], world)
+    parallel, error = _place(task, model, sets["train"], world, around.heartbeat)
+    if parallel.sharded and gathered_type(settings, world) and _WRONG_TYPE.search(str(error)):
+        console.warn(f"The model is gathered in fp32, as by gather_fp32, since it fails in half precision: {error}")
+        task.settings = settings = settings.model_copy(update={"wellcar_gather_fp32": True})
+        del parallel, model
+        gc.collect()
+        around.heartbeat.beat(Phase.BUILDING_THE_MODEL)
+        model = _starting_model(task, resumed)
+        parallel, _ = _place(task, model, sets["train"], world, around.heartbeat)
+    if world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(world.device)
     optimizer = task.optimizer(model) or build_optimizer(model, settings)
     callbacks = [*task.callbacks(), *(watch_callbacks(settings, around.journal) if around.journal else ())]
     session = Session(parallel, optimizer, sets, callbacks, around, keep_best=True)
     randomness.seed_all(randomness.derive(seed, "training", world.rank), world.device)
     if resumed:
         session.state.load_state_dict(checkpoint)
-    if parallel.in_lockstep:
+    if parallel.ranks_meet:
         # A checkpoint may come from ranks that each had a size of their own.
         agreed = min(world.everyones(sets["train"].piece_size))
         for batches in sets.values():
@@ -100,21 +115,24 @@ def assemble(
 
 
 def _place(
-    task: Task, model: nn.Module, train: DatasetBatches, world: World, heartbeat: Heartbeat, built_in: bool
-) -> Parallel:
-    """Put the model on the device, or shard it, and see that a step can fit."""
+    task: Task, model: nn.Module, train: DatasetBatches, world: World, heartbeat: Heartbeat
+) -> tuple[Parallel, Exception | None]:
+    """Put the model on the device, or shard it. On several ranks, also probe it."""
+    built_in = task.settings.task in BUILT_IN
     world.barrier()  # No rank waits in NCCL for another that still builds its model.
     heartbeat.beat(Phase.PLACING_THE_MODEL)
-    shares.warn_of_idle_ranks(train, world)
     share_norms = shares.must_share_norms(model, train, world, built_in)
     # A user's loss may read those layers' weights without calling them, which would then not be gathered.
     tables = untied_tables(model) if built_in and task.settings.strategy != "ddp" else None
     parallel = Parallel(task, model, world, share_norms=share_norms, tables=tables)
-    if world.device.type == "cuda":
-        if parallel.in_lockstep and not task.settings.micro_batch_size and train.piece_size > 1:
-            settle_micro_batch(parallel, train)
-        torch.cuda.reset_peak_memory_stats(world.device)
-    return parallel
+    return parallel, probe(parallel, train) if world.size > 1 else None
+
+
+def _starting_model(task: Task, resumed: bool) -> nn.Module:
+    model = new_model(task)
+    if (warm := task.channels.get("init_from")) and not resumed:
+        warm_weights(model, warm, task.scratch)
+    return model
 
 
 def new_model(task: Task) -> nn.Module:

@@ -59,7 +59,10 @@ def explain(error: BaseException, folders: Sequence[Path] = ()) -> Outcome:
     details = console.safe("".join(traceback.format_exception(error)))[-DETAIL_CHARACTERS:]
     message = " ".join(console.safe(f"{name}: {text}" if text else name).split())[:CAUSE_CHARACTERS]
     if name == "OutOfMemoryError" or "DefaultCPUAllocator" in text:
-        advice = "Lower micro_batch_size or the inputs' size, set precision, or shard with --strategy fsdp"
+        advice = (
+            "Lower micro_batch_size. If one sample is too much, make the inputs smaller, set precision, "
+            "or shard the model over more GPUs with --strategy fsdp"
+        )
         return Outcome(1, f"Out of memory. {advice}. {message}", details)
     if "Expected to mark a variable ready only once" in text:
         advice = "A reentrant checkpoint must be in use from the first step. Pass use_reentrant=False to it"

@@ -40,8 +40,8 @@ def must_share_norms(model: nn.Module, batches: DatasetBatches, world: World, bu
     if built_in:
         console.say(f"{few}, so batch norm takes its statistics from all processes together.")
     else:
-        console.warn(
-            f"{few}, and batch norm sees only those. Raise batch_size to {FEWEST_SAMPLES * world.size}, use fewer "
-            "processes, or return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) from model()."
-        )
+        advice = f"Raise batch_size to {FEWEST_SAMPLES * world.size}, or use fewer processes."
+        if world.device.type == "cuda":
+            advice += " Or return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) from model()."
+        console.warn(f"{few}, and batch norm sees only those. {advice}")
     return built_in
