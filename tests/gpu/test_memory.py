@@ -52,15 +52,11 @@ def test_a_model_that_fits_only_when_sharded_takes_its_whole_share(on_gpus):
 
 def test_sharded_blocks_are_gathered_in_bf16_and_leave_no_whole_copy(on_gpus):
     job = {"strategy": "fsdp", "blocks": 32, "micro_batch_size": 8, "max_steps": 1, "momentum": 0}
-    halved, whole = on_gpus(2, "halved", **job), on_gpus(2, "whole", gather_fp32=True, **job)
-    reduced = [event["type"] for event in events(halved.log, "collective") if "reduce_scatter" in event["name"]]
-    assert set(reduced) == {"torch.float32"}
-    # Autocast's copies of the 32 blocks are 1 MB, and the gradients that replace them on each rank as much.
-    sent = [
-        sum(one["bytes"] for one in events(run.log, "collective") if "allgather" in one["name"])
-        for run in (halved, whole)
-    ]
-    assert sent[0] < 0.51 * sent[1]
+    halved = on_gpus(2, "halved", **job)
+    sent = events(halved.log, "collective")
+    assert {one["bytes"] for one in sent if "allgather" in one["name"]} == {2 * blocks.WIDTH * (blocks.WIDTH + 1)}
+    assert {one["type"] for one in sent if "reduce_scatter" in one["name"]} == {"torch.float32"}
+    whole = on_gpus(2, "whole", gather_fp32=True, **job)
     assert peak(halved) < peak(whole)
     torch.testing.assert_close(weights(halved.output / "model"), weights(whole.output / "model"), rtol=0, atol=2e-3)
 
@@ -86,5 +82,8 @@ def test_hsdp_gathers_within_a_host_and_only_sums_between_hosts(on_gpus, tmp_pat
     assert "Between hosts, NCCL uses the network Socket" in (tmp_path / "log").read_text()
     assert_alike(tmp_path / "host0", alone.output)
     sent = events(tmp_path / "gpu", "collective")
-    between = {event["name"] for event in sent if event["ranks"] not in ([0, 1], [2, 3])}
-    assert between and all("reduce" in name and "scatter" not in name for name in between)
+    groups = {
+        kind: sorted({tuple(one["ranks"]) for one in sent if kind in one["name"] and one["bytes"] > 1000})
+        for kind in ("allgather", "reduce_scatter", "allreduce")
+    }
+    assert groups == {"allgather": [(0, 1), (2, 3)], "reduce_scatter": [(0, 1), (2, 3)], "allreduce": [(0, 2), (1, 3)]}

@@ -119,7 +119,7 @@ def test_batch_norms_statistics_do_not_travel_in_each_step_and_still_resume_exac
 
 @pytest.mark.parametrize(("count", "settings"), [(1, {"micro_batch_size": 4}), (2, {})], ids=["pieces", "ranks"])
 def test_fp16_skips_no_step_of_a_split_batch_that_it_takes_whole(on_gpus, count, settings):
-    job = {"length": 256, "precision": "fp16", "log_every": 1, "max_steps": 2, "lr": 0.1, "blocks": 1}
+    job = {"length": 1024, "batch_size": 8, "precision": "fp16", "log_every": 1, "max_steps": 2, "lr": 0.1, "blocks": 1}
     whole = on_gpus(1, "whole", **job)
     on_gpus(count, **job | settings | {"max_steps": 1})
     split = on_gpus(count, **job | settings)

@@ -24,11 +24,12 @@ def install():
 
     def new(*args, backend=None, **kwargs):
         group = new_group(*args, backend="gloo", **kwargs)
-        if backend == "nccl" or (backend is None and _groups):
+        if "nccl" in str(backend) or (backend is None and _groups):
             _groups.append(group)
         return group
 
-    dist.init_process_group, dist.new_group = init, new
+    dist.init_process_group = init
+    dist.new_group = dist.distributed_c10d.new_group = dist.device_mesh.new_group = new
 
 
 def launch(name, group, tensors, from_host):
