@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch import nn
 
 from support.gpus import events, run_ranks
 from support.jobs import metric_lines, read_json
 from support.media import prepared
+from wellcar.engine import batch_norm
 from wellcar.engine.checkpoints import Checkpoints
 from wellcar.engine.world import World
 from wellcar.runtime import ranks, shares
@@ -39,6 +41,15 @@ NORMS = """
 
 def test_shared_batch_norm_is_that_of_the_whole_batch_without_its_fillers(tmp_path):
     assert [text.split()[-1] for text in run_ranks(NORMS, tmp_path, 3)] == ["alike"] * 3
+
+
+def test_a_compiled_model_shares_its_batch_norm_too(monkeypatch):
+    other_rank = torch.tensor([[2.0], [6.0], [18.0]])  # The count, sum and squares of two samples of 3.
+    monkeypatch.setattr(batch_norm, "_summed", lambda own: own + other_rank)
+    norm = nn.BatchNorm1d(1, momentum=1)
+    with batch_norm.SharedBatchNorm(2):
+        found = torch.compile(lambda values: norm(values) + 1, backend="aot_eager")(torch.ones(2, 1))
+    assert (norm.running_mean.item(), found.flatten().tolist()) == (2, pytest.approx([0, 0], abs=1e-4))
 
 
 def test_the_image_task_keeps_the_statistics_of_the_whole_batch(on_gpus, real):

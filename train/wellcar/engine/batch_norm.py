@@ -41,10 +41,14 @@ class SharedBatchNorm(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if func is functional.batch_norm and kwargs and kwargs["training"]:
+        kwargs = kwargs or {}
+        # The compiler passes the arguments as the layer did, and eager torch passes this one by name.
+        if func is functional.batch_norm and (args[5] if len(args) > 5 else kwargs.get("training")):
             return self._normalize(*args, **kwargs)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
+    # Ranks whose batches differ in shape get different graphs, which might order the collectives differently.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _normalize(
         self,
         values: torch.Tensor,
