@@ -31,7 +31,9 @@ def events(log, kind):
 
 def run_ranks(program, folder, count=1, **variables):
     """Run Python code as `count` ranks, each on a pretend GPU, as torchrun would. Returns what each printed."""
-    (folder / "program.py").write_text(textwrap.dedent(program))
+    # The programs leave their process groups open, and gloo's threads must not meet the interpreter's teardown.
+    leave = "\nimport os, sys; sys.stdout.flush(); os._exit(0)\n"
+    (folder / "program.py").write_text(textwrap.dedent(program) + leave)
     shared = {**os.environ, **pretend(count, folder / "gpu", **variables), "WORLD_SIZE": str(count)}
     shared |= {"LOCAL_WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     logs, ranks = [folder / f"rank-{rank}.log" for rank in range(count)], []
