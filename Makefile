@@ -50,7 +50,7 @@ $(UV):
 	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt uv
 
 .venv/core.installed: pyproject.toml requirements-dev.txt | $(UV)
-	$(UV) pip install --python $(BIN)/python --constraints requirements-dev.txt --editable .
+	$(UV) pip install --python $(BIN)/python --constraints requirements-dev.txt --editable . scikit-learn
 	@touch $@
 
 .venv/dev.installed: pyproject.toml requirements-dev.txt | $(UV)
