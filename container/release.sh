@@ -9,7 +9,7 @@ registry=${REPOSITORY_URI%%/*}
 commit=${CODEBUILD_RESOLVED_SOURCE_VERSION:-$(git rev-parse HEAD 2>/dev/null || true)}
 : "${commit:?The source is no git checkout. Set CODEBUILD_RESOLVED_SOURCE_VERSION to its commit}"
 by_commit=$REPOSITORY_URI:$(echo "$commit" | cut -c 1-12)
-by_version=$REPOSITORY_URI:$(sed -n 's/^version = "\(.*\)"$/\1/p' pyproject.toml)
+by_version=$REPOSITORY_URI:$(sed -n 's/^__version__ = "\(.*\)"$/\1/p' train/wellcar/__init__.py)
 
 case ${1:-} in
 login)

@@ -6,6 +6,8 @@ Add to `public.json` and add stored runs as the product grows. Never remove from
 import csv
 import inspect
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,7 +24,7 @@ HERE = Path(__file__).parent
 
 
 def public_names():
-    """Commands, settings, metric lines, and each public function's and method's parameters."""
+    """Commands, settings, metric lines, and each public function's and method's parameters, and what hooks are given."""
     names = {f"command {name}" for name in COMMANDS}
     names |= {f"metric {item['Name']}" for item in package.metric_definitions()}
     shared = package.Settings.model_fields.keys()
@@ -40,6 +42,9 @@ def public_names():
                 if inspect.isfunction(member):
                     names |= {f"{label}({parameter})" for parameter in inspect.signature(member).parameters}
             names.add(path)
+    for kind in (package.Run, package.Point, package.RunInfo):
+        members = {*vars(kind), *inspect.get_annotations(kind)} - {"options", "live"}  # For built-in trackers.
+        names |= {f"wellcar.{kind.__name__}.{name}" for name in members if name[0] != "_"}
     return names
 
 
@@ -83,3 +88,33 @@ def test_a_language_model_that_stopped_inside_an_fp16_epoch_goes_on_to_the_store
     differences = [(weights(stored / "run" / "model")[name] - expected[name]).abs().mean() for name in expected]
     assert max(differences) < 5e-4
     assert len(metric_lines(result.stdout)["tokens_per_sec"]) == 1, "the first epoch's tokens were not all counted"
+
+
+@pytest.fixture
+def own_task(tmp_path):
+    """A task in a project's subfolder: its finished model, and the same job stopped inside its second epoch.
+
+    The model is without the copy of wellcar that MLflow falls back on, since an installed one comes first.
+    """
+    return shutil.copytree(HERE / "own-task", tmp_path / "stored")
+
+
+@pytest.mark.parametrize("load", ["wellcar.load", "mlflow.pyfunc.load_model"])
+def test_a_model_of_a_users_own_task_finds_the_names_that_it_imports(own_task, load):
+    program = f"import mlflow, wellcar; print(*{load}('model').predict({{'x': [0.5, -2]}})['prediction'])"
+    printed = subprocess.run([sys.executable, "-c", program], cwd=own_task, stdout=subprocess.PIPE, check=True).stdout
+    expected = (own_task / "predictions.csv").read_text().split()[1:]
+    assert list(map(float, printed.split())) == pytest.approx(list(map(float, expected)))
+
+
+def test_a_stopped_job_of_a_users_own_task_goes_on_to_the_stored_weights(own_task):
+    result = wellcar("train", "job.yaml", cwd=own_task, output_dir="run")
+    assert "Resumed from the checkpoint at step 5," in result.stderr
+    torch.testing.assert_close(weights(own_task / "run" / "model"), weights(own_task / "model"))
+
+
+def test_a_library_checkpoint_goes_on_to_the_stored_weights(tmp_path):
+    stored = shutil.copytree(HERE / "library", tmp_path / "stored")
+    result = subprocess.run([sys.executable, "train.py"], cwd=stored, capture_output=True, text=True)
+    assert "Resumed from the checkpoint at step 8," in result.stderr
+    torch.testing.assert_close(weights(stored / "model"), torch.load(stored / "finished.pth", weights_only=True))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from wellcar.engine.arrays import Arrays
-    from wellcar.engine.callbacks import Callback
+    from wellcar.engine.callbacks import Callback, Run
     from wellcar.engine.task import Loss, Task
     from wellcar.job.channel import Channel
     from wellcar.job.errors import UserError
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from wellcar.job.settings import Settings
     from wellcar.library.trainer import Trainer
     from wellcar.model.loading import load
-    from wellcar.tracking.tracker import Tracker
+    from wellcar.tracking.tracker import Point, RunInfo, Tracker
     from wellcar.tracking.user_log import log, tracked_run
     from wellcar.tuning.callbacks import RayTuneCheckpoint, RayTuneReport
 
@@ -26,8 +26,11 @@ __all__ = [
     "Callback",
     "Channel",
     "Loss",
+    "Point",
     "RayTuneCheckpoint",
     "RayTuneReport",
+    "Run",
+    "RunInfo",
     "Settings",
     "Task",
     "Tracker",
@@ -44,8 +47,11 @@ _HOMES = {
     "Callback": "engine.callbacks",
     "Channel": "job.channel",
     "Loss": "engine.task",
+    "Point": "tracking.tracker",
     "RayTuneCheckpoint": "tuning.callbacks",
     "RayTuneReport": "tuning.callbacks",
+    "Run": "engine.callbacks",
+    "RunInfo": "tracking.tracker",
     "Settings": "job.settings",
     "Task": "engine.task",
     "Tracker": "tracking.tracker",
