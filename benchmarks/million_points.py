@@ -15,12 +15,12 @@ import tempfile
 from pathlib import Path
 
 import wellcar
-from wellcar.job.settings import Settings
 from wellcar.journal.events import FILE_NAME, FORMAT_VERSION
 from wellcar.journal.writer import Journal, event
 from wellcar.report.page import write_report
-from wellcar.tracking.launch import Relay
-from wellcar.tracking.plan import plan_tracking
+from wellcar.settings.schema import Settings
+from wellcar.tracking.relay.plan import plan_tracking
+from wellcar.tracking.relay.relay import Relay
 
 NAMES = ("batch_loss", "lr", "grad_norm", "step")
 # A kept point takes over 100 bytes.

@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).parents[2] / "tests"))
 import paces
 import waits
 from bench import Bench
-from wellcar.job.telemetry import switch_off_telemetry
+from wellcar.base.processes import switch_off_telemetry
 
 MEASURES = {
     measure.__name__: measure

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from wellcar.data.cells import as_numbers, as_text, find_decimal, find_unit, with_numbers
-from wellcar.data.dates import as_seconds
+from wellcar.data.tables.cells import as_numbers, as_text, find_decimal, find_unit, with_numbers
+from wellcar.data.tables.dates import as_seconds
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wellcar.data import delimited
-from wellcar.data.cells import as_text
-from wellcar.data.names import find_column, find_target
-from wellcar.data.origin import origin, place, slice_rows
-from wellcar.data.settings import TableSettings
-from wellcar.data.tables import read_body, read_table
+from wellcar.base.errors import UserError
+from wellcar.data.tables import delimited
+from wellcar.data.tables.cells import as_text
+from wellcar.data.tables.names import find_column, find_target
+from wellcar.data.tables.origin import origin, place, slice_rows
+from wellcar.data.tables.reader import read_body, read_table
+from wellcar.data.tables.settings import TableSettings
 from wellcar.job.channel import Channel
-from wellcar.job.errors import UserError
 
 CLEAN = 'name,code,price,label\nZoë,007,1.5,yes\n"Smith, Jo",010,2,no\nBob,007,,yes\nAnn,123,4.25,no\n'
 EXPECTED = {

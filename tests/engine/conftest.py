@@ -4,13 +4,13 @@ import torch
 from support.tagger import SEEN, Tagger
 from support.toy import toy_job
 from wellcar import Channel
-from wellcar.engine.checkpoints import Checkpoints
-from wellcar.engine.session import Surroundings
+from wellcar.engine.checkpoint.format import Checkpoints
+from wellcar.engine.distributed.world import World
+from wellcar.engine.session import RunIO
 from wellcar.engine.task import build_task
-from wellcar.engine.world import World
 from wellcar.journal.writer import Journal
-from wellcar.runtime.assembly import assemble
 from wellcar.storage.store import FolderStore
+from wellcar.worker.assembly import assemble
 
 
 @pytest.fixture
@@ -23,10 +23,10 @@ def session(tmp_path):
         channels = {name: Channel(name, job[name]) for name in ("train", "validation")}
         task = build_task(kind, kind.Settings(**{"log_every": 1, **settings}), channels, tmp_path)
         if folder is None:
-            return assemble(task, World(torch.device(on)), Surroundings(), None)
+            return assemble(task, World(torch.device(on)), RunIO(), None)
         (tmp_path / folder).mkdir(exist_ok=True)
         checkpoints = Checkpoints(FolderStore(str(tmp_path / folder)), task.settings.keep_checkpoints)
-        around = Surroundings(Journal(tmp_path / folder / "journal.jsonl"), checkpoints)
+        around = RunIO(Journal(tmp_path / folder / "journal.jsonl"), checkpoints)
         return assemble(task, World(torch.device(on)), around, checkpoints.newest())
 
     return build

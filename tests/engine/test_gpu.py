@@ -21,10 +21,10 @@ from support.convolutions import train_convolutions
 from support.media import prepared, reviews, write_records
 from support.real_jobs import write_models
 from support.tagger import Tagger
-from wellcar.engine.session import Surroundings
-from wellcar.engine.transfer import Transfer
-from wellcar.engine.world import World
-from wellcar.runtime.assembly import assemble
+from wellcar.engine.batches.transfer import Transfer
+from wellcar.engine.distributed.world import World
+from wellcar.engine.session import RunIO
+from wellcar.worker.assembly import assemble
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 GPU = "cuda:0"
@@ -103,7 +103,7 @@ def test_packed_rows_take_flash_attention_and_score_as_with_a_mask(data, tmp_pat
     def assembled(**settings):
         channels = {"train": data / "reviews.jsonl"}
         task = prepared("lm", tmp_path, channels, model=data / "llama", max_length=128, log_every=1, **settings)
-        return assemble(task, World(torch.device(GPU)), Surroundings(), None)
+        return assemble(task, World(torch.device(GPU)), RunIO(), None)
 
     flash, masked = assembled(), assembled(precision="fp32")
     assert "not flash attention" not in capsys.readouterr().err

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wellcar
 from support.media import prepared
 from wellcar.engine import meter
-from wellcar.engine.session import Surroundings
-from wellcar.engine.world import World
-from wellcar.runtime.assembly import assemble
+from wellcar.engine.distributed.world import World
+from wellcar.engine.session import RunIO
+from wellcar.worker.assembly import assemble
 
 
 class Reads:
@@ -100,7 +100,7 @@ def test_the_loop_reads_nothing_between_flushes(tmp_path, data):
     task = prepared(name, tmp_path, {"train": path}, batch_size=8, max_steps=6, log_every=1, clip_norm=1, **settings)
     watched = SecondToFifthStep()
     task.callbacks = lambda: [watched]
-    run = assemble(task, World(torch.device("cpu")), Surroundings(), None)
+    run = assemble(task, World(torch.device("cpu")), RunIO(), None)
     run.run(lambda result: None)
     assert (run.state.step, watched.reads.found) == (6, [])
 

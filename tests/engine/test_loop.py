@@ -11,13 +11,13 @@ from support.callbacks import StopAt, with_callback
 from support.jobs import assert_same_weights, metric_lines
 from support.tagger import Tagger
 from support.toy import points
-from wellcar.engine.batches import DatasetBatches
+from wellcar.base.console import print_metrics
+from wellcar.engine.batches.dataset import DatasetBatches
 from wellcar.engine.best import monitor_mode
 from wellcar.engine.device import is_out_of_memory
+from wellcar.engine.distributed.world import World
 from wellcar.engine.meter import Diverged
-from wellcar.engine.progress import Progress
-from wellcar.engine.world import World
-from wellcar.job.metric_lines import print_metrics
+from wellcar.engine.reporter import Progress
 
 
 def values(folder, name):
@@ -28,7 +28,7 @@ def test_the_loss_is_the_mean_over_tokens_whatever_the_batch_size(session):
     frozen = {"dropout": 0, "optimizer": "sgd", "lr": 1e-30, "epochs": 1}
     found = [session(batch_size=size, **frozen).run(lambda result: None).metrics["loss"] for size in (3, 8)]
     whole = session(batch_size=41, **frozen)
-    batch = next(iter(whole.state.batches)).pieces[0].batch
+    batch = next(iter(whole.state.batches)).micro_batches[0].batch
     expected = torch.nn.functional.cross_entropy(whole.state.model(batch["ids"]).transpose(1, 2), batch["tags"])
     assert found == pytest.approx([expected.item()] * 2, rel=1e-6)
 
@@ -192,7 +192,7 @@ def test_arrays_give_the_same_batches_in_memory_and_mapped(train, tmp_path, monk
 
     np.save(tmp_path / "x.npy", np.random.default_rng(0).random((99, 3), dtype=np.float32))
     resident = train(Mapped, batch_size=16)
-    monkeypatch.setattr("wellcar.engine.arrays.memory_limit", lambda: 0)
+    monkeypatch.setattr("wellcar.engine.batches.arrays.memory_limit", lambda: 0)
     assert_same_weights(train(Mapped, batch_size=16).weights, resident.weights)
 
 
@@ -211,7 +211,7 @@ def test_a_short_batch_is_dealt_whole_and_leaves_no_rank_one_sample_for_batch_no
     for samples in range(34, 64):
         worlds = [World(torch.device("cpu"), rank, ranks) for rank in range(ranks)]
         dealt = [list(DatasetBatches("train", range(samples), list, settings, world)) for world in worlds]
-        pieces = [piece for shares in dealt for share in shares for piece in share.pieces]
+        pieces = [piece for shares in dealt for share in shares for piece in share.micro_batches]
         assert sorted(sample for piece in pieces if piece.size for sample in piece.batch) == list(range(samples))
         assert len(pieces) == 2 * ranks
         assert all(2 <= len(piece.batch) <= -(-32 // ranks) for piece in pieces)

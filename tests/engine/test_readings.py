@@ -12,10 +12,10 @@ from support import jobs
 from support.callbacks import StopAt, with_callback
 from support.media import prepared, tiny_decoder, write_records
 from support.toy import series
-from wellcar.engine.session import Surroundings
-from wellcar.engine.world import World
+from wellcar.engine.distributed.world import World
+from wellcar.engine.session import RunIO
 from wellcar.journal.reader import history
-from wellcar.runtime.assembly import assemble
+from wellcar.worker.assembly import assemble
 
 
 def line(folder, callbacks=(), **settings):
@@ -49,7 +49,7 @@ def test_tokens_per_sec_counts_each_real_token_once(tmp_path):
     data = write_records(tmp_path / "data.jsonl", [{"text": text} for text in texts])
     settings = {"model": tiny_decoder(tmp_path / "model"), "validation_fraction": 0, "max_length": 16, "epochs": 1}
     task = prepared("lm", tmp_path, {"train": data}, batch_size=2, **settings)
-    run = assemble(task, World(torch.device("cpu")), Surroundings(), None)
+    run = assemble(task, World(torch.device("cpu")), RunIO(), None)
     metrics = run.run(lambda result: None).metrics
     tokens = sum(len(task.tokenizer(text)["input_ids"]) + 1 for text in texts)
     seconds = run.state.batches.samples / metrics["samples_per_sec"]

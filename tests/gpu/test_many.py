@@ -7,17 +7,18 @@ from torch import nn
 from support.gpus import events, run_ranks
 from support.jobs import metric_lines, read_json
 from support.media import prepared
-from wellcar.engine import batch_norm
-from wellcar.engine.checkpoints import Checkpoints
-from wellcar.engine.world import World
-from wellcar.runtime import ranks, shares
+from wellcar.engine.checkpoint.format import Checkpoints
+from wellcar.engine.distributed import batch_norm
+from wellcar.engine.distributed.world import World
 from wellcar.storage.store import FolderStore
+from wellcar.supervisor import ranks
+from wellcar.worker import assembly as shares
 
 NORMS = """
     import copy, json, os, torch, torch.distributed as dist
     from timm.layers import BatchNormAct2d
     from torch import nn
-    from wellcar.engine.batch_norm import SharedBatchNorm
+    from wellcar.engine.distributed.batch_norm import SharedBatchNorm
 
     torch.cuda.set_device(rank := int(os.environ["RANK"]))
     dist.init_process_group("nccl")

@@ -66,8 +66,8 @@ LIBRARY = """
         def on_start(self, run):
             run.model.register_forward_hook(lambda *_: pathlib.Path("fifth").touch() if run.step == 4 else None)
 
-    import wellcar.engine.votes
-    wellcar.engine.votes._LONG_STEP_SECONDS = 600  # However busy this machine is.
+    import wellcar.engine.distributed.world
+    wellcar.engine.distributed.world._LONG_STEP_SECONDS = 600  # However busy this machine is.
     train(nn.Linear(4, 1), nn.MSELoss(), callbacks=[Lagging()])
     print(json.dumps(found))
 """

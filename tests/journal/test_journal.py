@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from wellcar.journal.events import flatten
 from wellcar.journal.facts import Facts, LaterFormatError
-from wellcar.journal.flatten import flatten
 from wellcar.journal.reader import history, tail
 from wellcar.journal.writer import Journal
 

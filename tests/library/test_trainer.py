@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Subse
 import wellcar
 from support.jobs import assert_same_weights, free_port, metric_lines, read_json, weights
 from support.toy import statuses
-from wellcar.library.identity import identify
-from wellcar.library.loader import LoaderBatches
+from wellcar.engine.batches.loader import LoaderBatches
+from wellcar.library.fingerprint import identify
 
 X = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
 Y = (X.sum(1) > 0).long()

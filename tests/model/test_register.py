@@ -7,7 +7,7 @@ import pytest
 
 from support.mlflow_server import MlflowServer, Proxy
 from support.saved_models import pack, run, save_line
-from wellcar.tracking.mlflow_client import DATABASE
+from wellcar.tracking.trackers.mlflow_store import DATABASE
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import requests
 import wellcar
 from support.jobs import start, wait_until
 from support.saved_models import assert_same_rows, frame, run
-from wellcar.model import serve
+from wellcar.commands import serve
 
 
 @contextlib.contextmanager

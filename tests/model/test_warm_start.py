@@ -9,8 +9,8 @@ from support.containers import lay_out_sagemaker
 from support.jobs import metric_lines, read_json, weights, wellcar
 from support.saved_models import new_task, pack, save_line, warm_start
 from wellcar import load
+from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
-from wellcar.job.errors import UserError
 from wellcar.model.description import saved_task
 from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
 

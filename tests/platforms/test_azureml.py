@@ -2,8 +2,8 @@ import pytest
 
 from wellcar import Settings, UserError
 from wellcar.job.job import Cluster
-from wellcar.job.values import validate
-from wellcar.platforms.request import read_request
+from wellcar.settings.values import validate
+from wellcar.staging.request import read_request
 
 AZURE = {"AZUREML_RUN_ID": "run-1"}
 TORCH = {"MASTER_ADDR": "node-0", "MASTER_PORT": "6105"}

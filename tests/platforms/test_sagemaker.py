@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from support.opt_ml import opt_ml
 from wellcar import Settings, UserError
-from wellcar.job.values import validate
-from wellcar.platforms.request import read_request
+from wellcar.settings.values import validate
+from wellcar.staging.request import read_request
 
 
 class Own(Settings):

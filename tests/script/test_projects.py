@@ -12,12 +12,12 @@ import pytest
 import wellcar as package
 from support.jobs import free_port, start, wellcar
 from support.scripts import QUIET, make_wheel, write
-from wellcar.job.errors import UserError
-from wellcar.job.project import keep_task
-from wellcar.job.settings import Settings
-from wellcar.platforms.request import read_request
-from wellcar.runtime.overlay import overlay
-from wellcar.runtime.staging import build_job, check_early, fetch_channels
+from wellcar.base.errors import UserError
+from wellcar.job.code import keep_task
+from wellcar.settings.schema import Settings
+from wellcar.staging.request import read_request
+from wellcar.staging.requirements import installed_requirements
+from wellcar.staging.resolve import build_job, check_early, fetch_channels
 
 PROJECT = {
     "shop/tasks/line.py": """
@@ -106,10 +106,10 @@ def test_torch_is_replaced_only_if_the_requirements_name_it(tmp_path, wheels, as
     write(tmp_path / "repo", {"run.py": "", "requirements.txt": "relic\n-r more.txt", "more.txt": "torch==1.0" * asked})
     job = stage(tmp_path, "--source_dir", tmp_path / "repo", "--script", "run.py")
     if asked:
-        with overlay(job):
+        with installed_requirements(job):
             assert "has replaced torch" in capsys.readouterr().err
     else:
-        with pytest.raises(UserError, match="names torch itself"), overlay(job):
+        with pytest.raises(UserError, match="names torch itself"), installed_requirements(job):
             pass
     assert metadata.version("torch") != "1.0"
 
@@ -163,7 +163,7 @@ def test_commands_from_beneath_see_the_overlay(tmp_path, wheels):
         tmp_path / "repo",
         {"run.sh": "", "requirements.txt": "gadget", "test_it.py": "import gadget\ntest = lambda: None"},
     )
-    with overlay(stage(tmp_path, "--source_dir", tmp_path / "repo", "--script", "run.sh")) as python:
+    with installed_requirements(stage(tmp_path, "--source_dir", tmp_path / "repo", "--script", "run.sh")) as python:
         env = {
             **os.environ,
             "PATH": f"{os.path.dirname(python)}:{os.environ['PATH']}",

@@ -13,9 +13,9 @@ import pytest
 from support.containers import lay_out_sagemaker
 from support.jobs import read_json, wellcar
 from support.scripts import facts, logged, write
-from wellcar.job.errors import UserError
-from wellcar.job.script_settings import fill
-from wellcar.platforms.request import read_request
+from wellcar.base.errors import UserError
+from wellcar.settings.arguments import fill
+from wellcar.staging.request import read_request
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sagemaker-training is for Linux")
 

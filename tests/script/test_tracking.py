@@ -8,9 +8,9 @@ from support.jobs import read_json, wellcar
 from support.mlflow_server import points
 from support.scripts import facts, logged, run_script, write
 from wellcar.journal.writer import Journal
-from wellcar.runtime.script.mlflow_steps import Steps
-from wellcar.runtime.script.printed import PrintedMetrics
-from wellcar.runtime.script.streams import Stream
+from wellcar.script.mlflow_steps import Steps
+from wellcar.script.printed import PrintedMetrics
+from wellcar.script.run import Stream
 
 MLFLOW_SCRIPT = """
 import mlflow

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 from wellcar.storage.archive import unpack
 
 

@@ -4,7 +4,7 @@ from moto import mock_aws
 
 from wellcar import UserError
 from wellcar.storage import s3
-from wellcar.storage.segments import restore_segments, save_segments
+from wellcar.storage.checkpoint_folder import restore_segments, save_segments
 from wellcar.storage.store import FolderStore, open_store, read_bytes
 
 

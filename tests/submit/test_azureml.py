@@ -16,10 +16,10 @@ from urllib3 import HTTPResponse
 
 import wellcar
 from wellcar import submit
-from wellcar.job.arguments import Arguments, parse_arguments
-from wellcar.job.settings import Settings
-from wellcar.job.values import validate
 from wellcar.platforms.launchers import launched_cluster
+from wellcar.settings.arguments import Arguments, parse_arguments
+from wellcar.settings.schema import Settings
+from wellcar.settings.values import validate
 from wellcar.submit import azureml
 from wellcar.submit.plan import make_plan
 from wellcar.submit.sections import AzureMLSection

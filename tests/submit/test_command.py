@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from wellcar import cli, submit
-from wellcar.job.arguments import parse_arguments
+from wellcar.settings.arguments import parse_arguments
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ import json
 import time
 import uuid
 
-from wellcar.job.settings import Settings
-from wellcar.job.values import validate
 from wellcar.journal.events import FILE_NAME, FORMAT_VERSION
 from wellcar.journal.writer import Journal, event
-from wellcar.tracking.launch import Relay
-from wellcar.tracking.plan import plan_tracking
-from wellcar.tracking.receipt import read_receipt
+from wellcar.settings.schema import Settings
+from wellcar.settings.values import validate
+from wellcar.tracking.relay.plan import plan_tracking
+from wellcar.tracking.relay.receipt import read_receipt
+from wellcar.tracking.relay.relay import Relay
 
 PATIENT = 240
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from support.jobs import assert_same_weights, metric_lines, read_json, wellcar
 from wellcar.job.channel import Channel
-from wellcar.job.values import validate
+from wellcar.settings.values import validate
 from wellcar.tasks.catalogue import task_class
 
 FILLER = ["the", "a", "we", "they", "saw", "found", "it", "was", "very", "quite", "today", "there", "and", "so"]
@@ -97,7 +97,7 @@ def assert_resumes(folder, first, settings):
 
 
 def evaluated(folder, test, output):
-    from wellcar.model import evaluate
+    from wellcar.commands import evaluate
 
     assert evaluate.main([str(folder / "out/model"), "--test", str(test), "--output_dir", str(output)]) == 0
     return read_json(output / "metrics.json")

@@ -10,9 +10,9 @@ import pandas as pd
 from wellcar.cli import main
 from wellcar.engine.task import build_task
 from wellcar.job.channel import Channel
-from wellcar.job.values import validate
-from wellcar.model.folder import write_model
 from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
+from wellcar.model.write import write_model
+from wellcar.settings.values import validate
 from wellcar.tasks.catalogue import task_class
 
 LINE = """

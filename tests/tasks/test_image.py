@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from support.media import prepared
-from wellcar.data.images import decode, image_shape
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
+from wellcar.data.images.decode import decode, image_shape
 from wellcar.tasks.image import pixels
 from wellcar.tasks.image.augment import augment
 

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 from wellcar.tasks.labels import NO_LABEL, UNSEEN, check_labels, count_labels, encode_labels, fit_classes
 
 

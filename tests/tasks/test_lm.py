@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.media import prepared, reviews, tiny_decoder, tiny_encoder, write_records
-from wellcar.data import corpus
-from wellcar.engine.scoring import score_dataset
+from wellcar.base.errors import UserError
+from wellcar.data.text import corpus
+from wellcar.engine.evaluate import evaluate_dataset
 from wellcar.job.channel import Channel
-from wellcar.job.errors import UserError
-from wellcar.model.folder import write_model
 from wellcar.model.warm_start import warm_state
+from wellcar.model.write import write_model
 from wellcar.tasks.lm.packing import pack
 
 TEXT = "".join(f"{text}.\n" + "\n" * (n % 2) for n, (text, _) in enumerate(reviews(40)))
@@ -49,7 +49,7 @@ def lm_task(tmp_path, data, model, **values):
 
 
 def scores(task):
-    return score_dataset(task, task.model().eval(), task.datasets()["train"], torch.device("cpu"), "test")
+    return evaluate_dataset(task, task.model().eval(), task.datasets()["train"], torch.device("cpu"), "test")
 
 
 def learned_text(task, model):

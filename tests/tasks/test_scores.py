@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn import metrics as reference
 
-from wellcar.job.values import validate
+from wellcar.settings.values import validate
 from wellcar.tasks.labels import UNSEEN
 from wellcar.tasks.scores import ClassLoss, class_metrics, confusion_chart, quantity_metrics
 from wellcar.tasks.supervised_settings import SupervisedSettings

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 from wellcar.tasks.splits import hold_out
 
 

@@ -13,7 +13,7 @@ from wellcar.tasks.tabular.edges import find_edges, find_peaks, response_of
 
 MAPPED = """
 import torch
-from wellcar.engine import arrays
+from wellcar.engine.batches import arrays
 from wellcar.tasks.tabular.task import TabularTask
 
 arrays.memory_limit = lambda: 1000

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from support.tables import customers, encoded, prepared, save
-from wellcar.data import delimited
-from wellcar.data.tables import read_body
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
+from wellcar.data.tables import delimited
+from wellcar.data.tables.reader import read_body
 
 FRAME = customers()
 

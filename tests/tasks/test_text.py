@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from support.media import prepared, reviews, tiny_decoder, tiny_encoder
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 
 ROWS = reviews(40)
 

@@ -6,8 +6,8 @@ import torch
 
 from support.media import prepared, reviews, tiny_encoder
 from wellcar.job.channel import Channel
-from wellcar.model.folder import write_model
 from wellcar.model.warm_start import warm_state, warm_weights
+from wellcar.model.write import write_model
 
 
 def images(folder, labels):

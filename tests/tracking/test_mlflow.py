@@ -12,9 +12,8 @@ from support.jobs import wait_until
 from support.journals import Attempt, each_once
 from support.mlflow_server import Proxy, points, runs
 from wellcar.cli import main
-from wellcar.tracking.mlflow_parent import nest_by_name
 from wellcar.tracking.names import legal
-from wellcar.tracking.registry import register_model
+from wellcar.tracking.trackers.mlflow_runs import nest_by_name, register_model
 
 ODD_NAMES = ["timing(s)/gen", "timing_s_/gen", "AR@100", "AR_100", "F1+r", "F1*r", "損失", "../up", "a//b", "x" * 300]
 

@@ -9,7 +9,7 @@ from support.jobs import ROOT, wait_until
 from support.journals import Attempt, each_once
 from support.mlflow_server import Proxy, points, runs
 from wellcar.cli import main
-from wellcar.tracking.process import lock
+from wellcar.tracking.relay.process import lock
 
 
 def delivered(server, on_server):

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from wellcar.job.errors import UserError
-from wellcar.job.settings import Settings
-from wellcar.job.values import validate
+from wellcar.base.errors import UserError
+from wellcar.settings.schema import Settings
+from wellcar.settings.values import validate
 from wellcar.tasks.tabular.settings import TabularSettings
-from wellcar.tracking.plan import plan_tracking
+from wellcar.tracking.relay.plan import plan_tracking
 
 SERVER = {"MLFLOW_TRACKING_URI": "http://127.0.0.1:0"}
 WORKSPACE = {"MLFLOW_TRACKING_URI": "azureml://127.0.0.1:0/mlflow", "MLFLOW_RUN_ID": "job"}
@@ -86,7 +86,7 @@ def test_a_mistake_is_refused_with_its_fix(plan, given, message):
 
 
 def test_a_missing_client_is_an_error_if_asked_for_and_a_warning_if_only_offered(plan, monkeypatch):
-    monkeypatch.setattr("wellcar.tracking.plan._installed", lambda module: module != "wandb")
+    monkeypatch.setattr("wellcar.tracking.relay.plan._installed", lambda module: module != "wandb")
     with pytest.raises(UserError, match=r"pip install 'wellcar\[wandb\]'"):
         plan(trackers="wandb")
     made = plan({"WANDB_API_KEY": "k" * 40})

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import wellcar
-from wellcar.engine.watch import watch_callbacks
+from wellcar.engine.histograms import histogram_callbacks
 from wellcar.journal.reader import history
 from wellcar.journal.writer import Journal
 from wellcar.tracking.user_log import attach
@@ -95,11 +95,11 @@ def test_a_sharded_tensor_is_skipped_since_the_other_ranks_would_never_answer(jo
 
 
 def test_watch_writes_histograms_every_n_steps(journal, monkeypatch):
-    monkeypatch.setattr("wellcar.engine.watch._AT_ONCE", 7)
+    monkeypatch.setattr("wellcar.engine.histograms._AT_ONCE", 7)
     model = torch.nn.Sequential(torch.nn.Embedding(10, 3, sparse=True), torch.nn.Linear(3, 1))
     model(torch.tensor([1, 2])).sum().backward()
     model[1].weight.grad[0, 0] = math.inf
-    (watch,) = watch_callbacks(wellcar.Settings(wandb_watch="all", wandb_watch_every=2), journal)
+    (watch,) = histogram_callbacks(wellcar.Settings(wandb_watch="all", wandb_watch_every=2), journal)
     for step in range(1, 6):
         watch.on_step(SimpleNamespace(step=step, model=model))
     items = list(history(journal.path))
@@ -108,4 +108,4 @@ def test_watch_writes_histograms_every_n_steps(journal, monkeypatch):
     assert (sizes["parameters/0.weight"], sizes["gradients/0.weight"], sizes["gradients/1.weight"]) == (30, 6, 2)
     weights, found = model[0].weight.detach(), items[0]["values"]["parameters/0.weight"]
     assert (found["low"], found["high"]) == (weights.min(), weights.max())
-    assert watch_callbacks(wellcar.Settings(), journal) == []
+    assert histogram_callbacks(wellcar.Settings(), journal) == []

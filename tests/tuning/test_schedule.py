@@ -9,20 +9,20 @@ import pytest
 
 from support.jobs import wellcar
 from support.sweeps import diary, write_sweep
-from wellcar.job.errors import UserError
-from wellcar.job.values import merge
-from wellcar.platforms.request import read_request
-from wellcar.runtime.outcome import Outcome
-from wellcar.runtime.record import Record
-from wellcar.runtime.signals import Signals
+from wellcar.base.errors import UserError
+from wellcar.settings.values import merge
+from wellcar.staging.request import read_request
 from wellcar.storage.store import open_store
-from wellcar.tuning.children import Children
+from wellcar.supervisor.outcome import Outcome
+from wellcar.supervisor.record import Record
+from wellcar.supervisor.stop import Signals
 from wellcar.tuning.comparison import write_comparison
 from wellcar.tuning.ledger import Ledger
-from wellcar.tuning.plan import read_plan, stage_sweep
-from wellcar.tuning.prepared import prepared_task
 from wellcar.tuning.results import publish_best
 from wellcar.tuning.schedule import Schedule
+from wellcar.tuning.sweep import read_plan, stage_sweep
+from wellcar.tuning.trials import Trials
+from wellcar.worker.prepared import prepared_task
 
 
 class Driver:
@@ -36,7 +36,7 @@ class Driver:
         store = open_store(job.folders.checkpoints).child(job.identity.fingerprint)
         self.record = Record(job.folders.output, store, job.settings)
         self.record.open(job.name, job.identity, request.platform, job.folders.output)
-        self.ledger, self.children = Ledger(self.record.journal, store), Children(job, request.platform)
+        self.ledger, self.children = Ledger(self.record.journal, store), Trials(job, request.platform)
         self.schedule = Schedule(job, self.sweep, self.ledger, self.children, Signals(), 8)
 
     def __enter__(self):

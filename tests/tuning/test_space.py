@@ -1,7 +1,7 @@
 import pytest
 
-from wellcar.job.errors import UserError
-from wellcar.runtime.sweep_settings import SweepSettings, check_space, read_sweep
+from wellcar.base.errors import UserError
+from wellcar.settings.sweep import SweepSettings, check_space, read_sweep
 from wellcar.tasks.tabular.settings import TabularSettings
 from wellcar.tuning.cluster import share_out
 from wellcar.tuning.ledger import Trial

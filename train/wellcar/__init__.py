@@ -7,15 +7,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from wellcar.engine.arrays import Arrays
+    from wellcar.base.console import metric_definitions
+    from wellcar.base.errors import UserError
+    from wellcar.engine.batches.arrays import Arrays
     from wellcar.engine.callbacks import Callback, Run
     from wellcar.engine.task import Loss, Task
     from wellcar.job.channel import Channel
-    from wellcar.job.errors import UserError
-    from wellcar.job.metric_lines import metric_definitions
-    from wellcar.job.settings import Settings
     from wellcar.library.trainer import Trainer
     from wellcar.model.loading import load
+    from wellcar.settings.schema import Settings
     from wellcar.tracking.tracker import Point, RunInfo, Tracker
     from wellcar.tracking.user_log import log, tracked_run
     from wellcar.tuning.callbacks import RayTuneCheckpoint, RayTuneReport
@@ -43,7 +43,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Arrays": "engine.arrays",
+    "Arrays": "engine.batches.arrays",
     "Callback": "engine.callbacks",
     "Channel": "job.channel",
     "Loss": "engine.task",
@@ -52,14 +52,14 @@ _HOMES = {
     "RayTuneReport": "tuning.callbacks",
     "Run": "engine.callbacks",
     "RunInfo": "tracking.tracker",
-    "Settings": "job.settings",
+    "Settings": "settings.schema",
     "Task": "engine.task",
     "Tracker": "tracking.tracker",
     "Trainer": "library.trainer",
-    "UserError": "job.errors",
+    "UserError": "base.errors",
     "load": "model.loading",
     "log": "tracking.user_log",
-    "metric_definitions": "job.metric_lines",
+    "metric_definitions": "base.console",
     "tracked_run": "tracking.user_log",
 }
 

@@ -8,22 +8,21 @@ import sys
 from collections.abc import Sequence
 
 from wellcar import __version__
-from wellcar.job import console, secrets
-from wellcar.job.errors import JobError, UserError
-from wellcar.job.imports import import_quickly
-from wellcar.job.telemetry import switch_off_telemetry
+from wellcar.base import console, secrets
+from wellcar.base.errors import JobError, UserError
+from wellcar.base.processes import import_quickly, switch_off_telemetry
 
 COMMANDS = {
-    "train": ("runtime.supervisor", "train a model, or go on from its checkpoints (the default)"),
-    "check": ("runtime.check", "try a job for a few steps, and estimate its time and memory"),
-    "runs": ("report.runs", "set local runs side by side"),
+    "train": ("commands.train", "train a model, or go on from its checkpoints (the default)"),
+    "check": ("commands.check", "try a job for a few steps, and estimate its time and memory"),
+    "runs": ("commands.runs", "set local runs side by side"),
     "sync": ("tracking.sync", "deliver what a run's trackers have not received"),
-    "predict": ("model.predict", "write a saved model's predictions"),
-    "evaluate": ("model.evaluate", "score a saved model, and fail below a bar"),
-    "register": ("model.register", "add a saved model to the MLflow registry"),
-    "serve": ("model.serve", "answer prediction requests over HTTP"),
-    "tune": ("tuning.command", "search for the best settings"),
-    "submit": ("submit.command", "start a job on Docker, SageMaker or AzureML"),
+    "predict": ("commands.predict", "write a saved model's predictions"),
+    "evaluate": ("commands.evaluate", "score a saved model, and fail below a bar"),
+    "register": ("commands.register", "add a saved model to the MLflow registry"),
+    "serve": ("commands.serve", "answer prediction requests over HTTP"),
+    "tune": ("commands.tune", "search for the best settings"),
+    "submit": ("commands.submit", "start a job on Docker, SageMaker or AzureML"),
 }
 _LOAD_TORCH = ("predict", "evaluate", "serve")
 
@@ -45,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             raise UserError(f"Unknown command {command!r}. The commands are {', '.join(COMMANDS)}.")
         if command in _LOAD_TORCH:
-            importlib.import_module("wellcar.runtime.driver").restart_with_usable_driver()
+            importlib.import_module("wellcar.supervisor.ranks").restart_with_usable_driver()
         return int(import_quickly(f"wellcar.{COMMANDS[command][0]}").main(words))
     except JobError as error:
         console.write(f"Error: {error}")

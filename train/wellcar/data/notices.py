@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from functools import lru_cache
 
-from wellcar.job.console import say
+from wellcar.base.console import say
 
 
 @lru_cache(maxsize=10_000)

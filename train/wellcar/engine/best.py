@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from wellcar.job.errors import UserError
-from wellcar.job.settings import Settings
+from wellcar.base.errors import UserError
+from wellcar.settings.schema import Settings
 
 _LOWER = {"loss", "error", "err", "rmse", "mse", "mae", "mape", "perplexity", "ppl", "nll", "wer", "cer", "logloss"}
 # Not `score`: a lower brier_score or fid_score is the better one.

@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import nn
 
-from wellcar.job.errors import JobError, UserError
-from wellcar.job.gpus import count_gpus
+from wellcar.base.errors import JobError, UserError
+from wellcar.base.machine import count_gpus
 
 # cuBLAS, cuDNN, the CUDA runtime and the compiler each report it in their own way.
 _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|STATUS_ALLOC_FAILED|CUDA (error: )?out of memory")
@@ -87,3 +88,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
     )
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module is in the mode that it had, so a part that the user has frozen stays frozen.
+
+    The modes go back through `train()`, which a model may override: some swap kernels or merge adapters there.
+    """
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        # Parents come first, and a parent's call also sets its children.
+        for module, mode in modes:
+            if module.training != mode:
+                module.train(mode)
+                module.training = mode

@@ -1,26 +1,92 @@
-"""The one training loop. The command and the library Trainer both drive it."""
+"""The one step loop. The command, the dry run, a trial and the library Trainer all drive it."""
 
+import contextlib
 import math
+import signal
+import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from wellcar.engine.batches import Batches, Share
+from wellcar.base import console
+from wellcar.base.errors import UserError
+from wellcar.base.heartbeat import Heartbeat, Phase
+from wellcar.engine.batches.dataset import Batches, RankBatch
 from wellcar.engine.best import check_monitor
+from wellcar.engine.checkpoint.checkpointer import Saver
 from wellcar.engine.device import is_out_of_memory
-from wellcar.engine.length import Length
+from wellcar.engine.distributed.world import Votes
+from wellcar.engine.evaluate import Scores, evaluate, finite
 from wellcar.engine.meter import Diverged
 from wellcar.engine.optimizers import Schedule
 from wellcar.engine.reporter import Reporter
-from wellcar.engine.saver import Saver
-from wellcar.engine.scoring import Scores, finite, score
 from wellcar.engine.state import TrainingState
-from wellcar.engine.stop import Stopped, StopRequest
-from wellcar.engine.votes import Votes
-from wellcar.job import console
-from wellcar.job.errors import UserError
-from wellcar.job.heartbeat import Heartbeat, Phase
+
+
+def describe_epochs(done: int) -> str:
+    return f"after {done} epoch{'s' * (done > 1)}" if done else "in the first epoch"
+
+
+@dataclass(frozen=True)
+class Length:
+    epochs: int | None
+    max_steps: int | None
+    steps_per_epoch: int | None
+
+    @property
+    def total_steps(self) -> int | None:
+        by_epochs = self.epochs and self.steps_per_epoch and self.epochs * self.steps_per_epoch
+        return min(filter(None, (by_epochs, self.max_steps)), default=None)
+
+    @property
+    def total_epochs(self) -> int | None:
+        total = self.total_steps
+        return -(-total // self.steps_per_epoch) if total and self.steps_per_epoch else self.epochs
+
+    def reached(self, epoch: int, step: int) -> bool:
+        return epoch == self.epochs or step == self.max_steps
+
+    def check_not_passed(self, epoch: int, position: int, step: int) -> None:
+        """A longer run's weights would not be what was asked for."""
+        if (self.epochs and epoch + bool(position) > self.epochs) or (self.max_steps and step > self.max_steps):
+            raise UserError(
+                f"This job's checkpoint is at step {step}, {describe_epochs(epoch)}, which is more than was asked for. "
+                "Ask for at least that much, give another output or checkpoint folder, or start over with --fresh."
+            )
+
+
+class Stopped(BaseException):
+    """Unwinds the loop from a point at which its state can be saved."""
+
+
+class StopRequest:
+    def __init__(self, heartbeat: Heartbeat, supervised: bool, alone: bool) -> None:
+        self.signal = 0
+        self._heartbeat, self._supervised, self._alone = heartbeat, supervised, alone
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        # Only the main thread may have handlers, and Ray runs a trial on another.
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_IGN if self._supervised else handler or signal.SIG_DFL)
+
+    def _handle(self, number: int, _frame: Any) -> None:
+        again, self.signal = bool(self.signal), self.signal or number
+        if again and not self._supervised and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        # The supervisor repeats its signal. A batch that is still loading then is not waited for: between two steps
+        # the state is whole. With several ranks the others may be in the step already.
+        if again and self._supervised and self._alone and self._heartbeat.phase == Phase.LOADING_A_BATCH:
+            self._heartbeat.beat(Phase.SAVING)
+            raise Stopped
 
 
 @dataclass
@@ -54,7 +120,7 @@ class Loop:
 
     def finished(self) -> bool:
         state = self.state
-        over = state.told_to_stop or state.best.exhausted or self.length.reached(state.epoch, state.step)
+        over = state.stop_requested or state.best.exhausted or self.length.reached(state.epoch, state.step)
         return over and state.scored_at == state.step and (state.batches.position == 0 or self._out_of_steps())
 
     def _out_of_steps(self) -> bool:
@@ -91,8 +157,8 @@ class Loop:
         if save:
             self._save(wait=False)
 
-    def _step(self, share: Share) -> bool:
-        """False if the batch did not fit in memory, and is to be taken again in smaller pieces."""
+    def _step(self, share: RankBatch) -> bool:
+        """False if the batch did not fit in memory, and is to be taken again in smaller micro-batches."""
         state = self.state
         self.schedule.apply(state.step)
         try:
@@ -120,7 +186,7 @@ class Loop:
         self._flush()  # A GPU may still be many steps behind.
         began = time.monotonic()
         state.meter.seconds["compute"] += began - draining
-        scores = self.score(self.validation, "val").values if self.validation else {}
+        scores = self.evaluate(self.validation, "val").values if self.validation else {}
         if not math.isfinite(scores.get("val_loss", 0)):
             raise Diverged(f"The validation loss is {scores['val_loss']} at step {state.step}.")
         self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
@@ -138,13 +204,13 @@ class Loop:
             state.meter.reset()
         for callback in state.callbacks:
             callback.on_epoch(state, finite(metrics))
-        (state.told_to_stop,) = state.world.any(state.told_to_stop)
+        (state.stop_requested,) = state.world.any(state.stop_requested)
 
-    def score(self, batches: Batches, prefix: str) -> Scores:
+    def evaluate(self, batches: Batches, prefix: str) -> Scores:
         """Raises Stopped if asked to stop. Scoring changes nothing, so a resumed job does it again."""
         # The first batch may compile again, now for evaluation mode.
         self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
-        return score(self.state.parallel, batches, prefix, self.heartbeat, lambda: self.stop.signal > 0)
+        return evaluate(self.state.parallel, batches, prefix, self.heartbeat, lambda: self.stop.signal > 0)
 
     def _peak_memory(self) -> dict[str, float]:
         world = self.state.world

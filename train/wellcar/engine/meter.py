@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from wellcar.base.errors import JobError
 from wellcar.engine.step import Count
-from wellcar.job.errors import JobError
 from wellcar.journal.events import Event
 from wellcar.journal.writer import event
 

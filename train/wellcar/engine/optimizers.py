@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from wellcar.job.errors import UserError
-from wellcar.job.settings import Settings
+from wellcar.base.errors import UserError
+from wellcar.settings.schema import Settings
 
 # Each one's class, and the devices on which torch has it fused.
 _OPTIMIZERS = {

@@ -1,17 +1,82 @@
 """Tell people, metric scrapers and the journal what the loop has done. Only rank 0's reporter does anything."""
 
+import contextlib
+import sys
+import time
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
-from wellcar.engine.progress import Progress
-from wellcar.engine.scoring import finite
-from wellcar.job import console
-from wellcar.job.metric_lines import print_metrics
+from torch import nn
+
+from wellcar.base import console
+from wellcar.base.console import print_metrics
+from wellcar.engine.evaluate import finite
 from wellcar.journal.events import Event
 from wellcar.journal.writer import Journal
 
+_LINE_SECONDS = 30
 # A user's code that logs one of these keeps the name to itself.
 _GIVE_WAY = {"grad_norm", "loss_scale", "tokens_per_sec", "peak_gpu_memory_mb"}
+_DEPTH = 3
+
+
+class Progress:
+    def __init__(self, total: int | None, epochs: int | None, bar: bool) -> None:
+        self._total, self._epochs, self._wants_bar = total, epochs, bar
+        self._bar: Any = None
+        self._first: tuple[float, int] | None = None
+        self._last_line = time.monotonic()
+
+    def label(self, epoch: int) -> str:
+        return f"Epoch {epoch}/{self._epochs}" if self._epochs else f"Epoch {epoch}"
+
+    def show(self, epoch: int, step: int, loss: float, token_rate: float | None = None) -> None:
+        now = time.monotonic()
+        # Speed counts from the first showing, which leaves out start-up and compilation.
+        began, first = self._first = self._first or (now, step)
+        text = f"loss {loss:.4g}"
+        if step > first:
+            speed = (step - first) / (now - began)
+            text += f", {speed:.{0 if speed >= 100 else 2}f} steps/s"
+            if token_rate:
+                text += f", {token_rate:,.0f} tokens/s"
+            if self._total:
+                text += f", {timedelta(seconds=round((self._total - step) / speed))} left"
+        if self._wants_bar:
+            # A terminal that has been closed must not keep the stop that follows from saving.
+            with contextlib.suppress(OSError):
+                self._bar = self._bar or self._open()
+                self._bar.update(self._bar.task_ids[0], description=self.label(epoch), completed=step, text=text)
+                self._bar.refresh()
+        elif now - self._last_line >= _LINE_SECONDS:
+            self._last_line = now
+            console.say(f"{self.label(epoch)}, step {step}{f'/{self._total}' if self._total else ''}: {text}")
+
+    def hide(self) -> None:
+        """Clear the bar, so that what is printed next starts a line."""
+        if self._bar:
+            with contextlib.suppress(OSError):
+                self._bar.stop()
+            self._bar = None
+
+    def _open(self) -> Any:
+        from rich import progress
+        from rich.console import Console
+
+        bar = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TextColumn("{task.fields[text]}"),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        bar.add_task("", total=self._total, text="")
+        bar.start()
+        return bar
 
 
 def without_baselines(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -29,8 +94,8 @@ def describe_scores(metrics: Mapping[str, float]) -> str:
 
 
 class Reporter:
-    def __init__(self, journal: Journal | None, progress: Progress, leads: bool) -> None:
-        self._journal, self.progress, self._leads = journal, progress, leads
+    def __init__(self, journal: Journal | None, progress: Progress, is_main: bool) -> None:
+        self._journal, self.progress, self._is_main = journal, progress, is_main
         self._warned: set[str] = set()
 
     def note(self, kind: str, **fields: Any) -> None:
@@ -43,7 +108,7 @@ class Reporter:
 
     def steps(self, points: list[Event], epoch: int, step: int, loss: float, token_rate: float | None) -> None:
         self.points(points)
-        if self._leads:
+        if self._is_main:
             self.progress.show(epoch, step, loss, token_rate)
 
     def epoch(self, epoch: int, step: int, metrics: Mapping[str, float], seconds: Mapping[str, float]) -> None:
@@ -71,6 +136,24 @@ class Reporter:
         for name in shown.keys() - values.keys() - self._warned:
             self._warned.add(name)
             console.warn(f"{name} is not a finite number for this data, so it is left out.")
-        if self._leads:
+        if self._is_main:
             print_metrics(values)
         return values
+
+
+def count_parameters(module: nn.Module, trained_only: bool = False) -> int:
+    """A lazy layer has none until its first batch."""
+    counted = (p for p in module.parameters() if p.requires_grad or not trained_only)
+    return sum(p.numel() for p in counted if not nn.parameter.is_lazy(p))
+
+
+def summarize(model: nn.Module) -> str:
+    rows = [("layer", "type", "parameters")]
+    for name, module in model.named_modules():
+        if name and name.count(".") < _DEPTH:
+            details = " ".join(module.extra_repr().split())
+            rows.append((name, type(module).__name__ + (details and f"({details})"), f"{count_parameters(module):,}"))
+    names, kinds, sizes = (max(len(row[column]) for row in rows) for column in range(3))
+    table = "\n".join(f"{name:<{names}}  {kind:<{kinds}}  {size:>{sizes}}" for name, kind, size in rows)
+    totals = f"{count_parameters(model):,} parameters, {count_parameters(model, trained_only=True):,} trained"
+    return f"{type(model).__name__}: {totals}\n\n{table}\n"

@@ -8,38 +8,33 @@ from typing import Any
 
 import torch
 
-from wellcar.engine.batches import Batches
+from wellcar.base import console
+from wellcar.base.errors import UserError
+from wellcar.base.heartbeat import Heartbeat, Phase
+from wellcar.base.machine import driver_version
+from wellcar.base.secrets import redact
+from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best, check_monitor
 from wellcar.engine.callbacks import Callback
-from wellcar.engine.checkpoints import Checkpoints
-from wellcar.engine.compiling import compile_model
+from wellcar.engine.checkpoint.checkpointer import Saver
+from wellcar.engine.checkpoint.format import Checkpoints
+from wellcar.engine.checkpoint.snapshot import check_finite
 from wellcar.engine.device import describe_device, matrix_products
-from wellcar.engine.length import Length, describe_epochs
-from wellcar.engine.loop import Loop
+from wellcar.engine.distributed.parallel import Parallel
+from wellcar.engine.distributed.world import Votes
+from wellcar.engine.evaluate import finite, has_chart
+from wellcar.engine.loop import Length, Loop, Stopped, StopRequest, describe_epochs
 from wellcar.engine.meter import Meter
 from wellcar.engine.optimizers import Schedule
-from wellcar.engine.parallel import Parallel
 from wellcar.engine.profiling import Profile
-from wellcar.engine.progress import Progress
-from wellcar.engine.reporter import Reporter, describe_scores
-from wellcar.engine.saver import Saver
-from wellcar.engine.scoring import finite, has_chart
-from wellcar.engine.snapshot import check_finite
+from wellcar.engine.reporter import Progress, Reporter, count_parameters, describe_scores
 from wellcar.engine.state import TrainingState
-from wellcar.engine.step import Stepper
-from wellcar.engine.stop import Stopped, StopRequest
-from wellcar.engine.summary import count_parameters
-from wellcar.engine.votes import Votes
-from wellcar.job import console
-from wellcar.job.errors import UserError
-from wellcar.job.gpus import driver_version
-from wellcar.job.heartbeat import Heartbeat, Phase
-from wellcar.job.secrets import redact
+from wellcar.engine.step import Stepper, compile_model
 from wellcar.journal.writer import Journal
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class RunIO:
     """What a run reports to and saves in. The journal is None on all ranks but 0."""
 
     journal: Journal | None = None
@@ -64,7 +59,7 @@ class Session:
         optimizer: torch.optim.Optimizer,
         sets: Mapping[str, Batches],
         callbacks: Sequence[Callback],
-        around: Surroundings,
+        io: RunIO,
         keep_best: bool,
     ) -> None:
         """`sets` has `train`, and may have `validation` and `test`. Without `keep_best`, the last weights stay."""
@@ -92,22 +87,22 @@ class Session:
         )
         steps_alone = settings.max_steps and "epochs" not in settings.model_fields_set
         length = Length(None if steps_alone else settings.epochs, settings.max_steps, train.steps)
-        progress = Progress(length.total_steps, length.total_epochs, around.attended and sys.stderr.isatty())
+        progress = Progress(length.total_steps, length.total_epochs, io.attended and sys.stderr.isatty())
         self.loop = Loop(
             self.state,
             length,
             Schedule(optimizer, settings, length.total_steps),
             validation,
-            Saver(around.checkpoints, settings, world, around.journal) if around.checkpoints else None,
-            Reporter(around.journal, progress, world.leads),
-            around.heartbeat,
-            StopRequest(around.heartbeat, around.supervised, alone=world.size == 1),
+            Saver(io.checkpoints, settings, world, io.journal) if io.checkpoints else None,
+            Reporter(io.journal, progress, world.is_main),
+            io.heartbeat,
+            StopRequest(io.heartbeat, io.supervised, alone=world.size == 1),
             Votes(world),
         )
-        around.heartbeat.sharded = parallel.sharded
+        io.heartbeat.sharded = parallel.sharded
         self._profile = None
-        if settings.wellcar_profile and around.journal:
-            self._profile = Profile(around.journal, self.loop)
+        if settings.wellcar_profile and io.journal:
+            self._profile = Profile(io.journal, self.loop)
             self.state.callbacks = [*callbacks, self._profile]
 
     def run(self, export: Callable[[Result], None]) -> Result:
@@ -184,12 +179,12 @@ class Session:
             return
         if monitor not in names and validation:
             declared = [f"val_{name}" for name in state.parallel.task.metrics()]
-            names += declared if monitor in declared else list(self.loop.score(validation, "val").values)[1:]
+            names += declared if monitor in declared else list(self.loop.evaluate(validation, "val").values)[1:]
         check_monitor(monitor, names)
 
     def _export(self, export: Callable[[Result], None], result: Result) -> None:
         self.loop.heartbeat.beat(Phase.SAVING)
-        if self.state.world.leads:
+        if self.state.world.is_main:
             check_finite(result.weights, self.state.parameter_names(), self.state.step)
             export(result)
 
@@ -199,11 +194,11 @@ class Session:
             console.say(f"Stopped early: no better {best.monitor} in {best.patience} epochs.")
         scores, metrics = None, dict(best.metrics)
         if self._test:
-            scores = loop.score(self._test, "test")
+            scores = loop.evaluate(self._test, "test")
             metrics.update(finite(scores.values))
         loop.reporter.final(state.step, best.metrics, scores.values if scores else {})
         if not scores and loop.validation and has_chart(state.parallel.task):
-            scores = loop.score(loop.validation, "val")
+            scores = loop.evaluate(loop.validation, "val")
         if scores and scores.chart:
             loop.reporter.note("chart", name="test" if self._test else "validation", chart=scores.chart)
         if summary := describe_scores(metrics):

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from wellcar.engine import randomness
-from wellcar.engine.batches import Batches
+from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best
 from wellcar.engine.callbacks import Callback
-from wellcar.engine.checkpoints import check_version, read_state, write_state
+from wellcar.engine.checkpoint.format import check_version, read_state, write_state
+from wellcar.engine.checkpoint.snapshot import Snapshot
 from wellcar.engine.meter import Meter
-from wellcar.engine.snapshot import Snapshot
 from wellcar.engine.step import Stepper
 
 _LARGE = ("model", "optimizer", "best_weights")
@@ -30,7 +30,7 @@ class TrainingState:
         self.step = 0
         self.scored_at = 0
         """The step after which an epoch's metrics were last taken."""
-        self.told_to_stop = False
+        self.stop_requested = False
 
     @property
     def model(self) -> nn.Module:
@@ -49,18 +49,18 @@ class TrainingState:
         return self.world.rank
 
     def stop(self) -> None:
-        self.told_to_stop = True
+        self.stop_requested = True
 
     def save(self, path: str | Path) -> None:
-        state = Snapshot(self.world.leads).take(self.state_dict())
-        if self.world.leads:
+        state = Snapshot(self.world.is_main).take(self.state_dict())
+        if self.world.is_main:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             with open(path, "wb") as file:
                 write_state({**state, "best_weights": self.best.weights}, file)
 
     def restore(self, path: str | Path) -> None:
         state = None
-        if self.world.leads:
+        if self.world.is_main:
             with open(path, "rb") as file:
                 state = read_state(file)
             check_version(state["format_version"], str(path))
@@ -68,7 +68,7 @@ class TrainingState:
 
     def weights(self) -> dict[str, Any]:
         """A whole copy on rank 0's CPU. Every rank must call this."""
-        return Snapshot(self.world.leads).take(self.model.state_dict())
+        return Snapshot(self.world.is_main).take(self.model.state_dict())
 
     def parameter_names(self) -> list[str]:
         return [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
@@ -88,7 +88,7 @@ class TrainingState:
         return {
             "step": self.step,
             "scored_at": self.scored_at,
-            "told_to_stop": self.world.any(self.told_to_stop)[0],
+            "told_to_stop": self.world.any(self.stop_requested)[0],
             "usual_count": self.stepper.usual_count,
             "task": self.parallel.task.state,
             "model": self.model.state_dict(),
@@ -102,7 +102,7 @@ class TrainingState:
         """Only rank 0 has the state. Every rank must call this."""
         large = {name: (state or {}).get(name) for name in _LARGE}
         small = self.world.broadcast({name: value for name, value in (state or {}).items() if name not in _LARGE})
-        self.step, self.scored_at, self.told_to_stop = small["step"], small["scored_at"], small["told_to_stop"]
+        self.step, self.scored_at, self.stop_requested = small["step"], small["scored_at"], small["told_to_stop"]
         self.parallel.load_weights(large["model"])
         for parameter, saved in zip(self.parallel.outside, small.get("outside", ()), strict=False):
             parameter.data.copy_(saved)

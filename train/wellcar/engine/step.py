@@ -5,22 +5,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from wellcar.engine import shortcuts
-from wellcar.engine.batches import Piece, Share
-from wellcar.engine.compiling import keep_gradients, uses_cuda_graphs
+from wellcar.engine.batches.dataset import MicroBatch, RankBatch
 from wellcar.engine.device import autocast
-from wellcar.engine.parallel import Parallel
+from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.task import Loss
-from wellcar.job.settings import Settings
+from wellcar.settings.schema import Settings
 
 Count = int | float | torch.Tensor
 
 
-def weigh(loss: Loss, piece: Piece) -> tuple[torch.Tensor, torch.Tensor]:
-    """A piece's summed loss, and its count."""
+def weigh(loss: Loss, micro_batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+    """A micro-batch's summed loss, and its count."""
     value = loss.value.float()
-    count = piece.size if loss.count is None or not piece.size else loss.count
+    count = micro_batch.size if loss.count is None or not micro_batch.size else loss.count
     weight = count.to(value) if isinstance(count, torch.Tensor) else value.new_full((), count)
     # The mean over no tokens is NaN.
     return torch.where(weight > 0, value, 0) * weight, weight
@@ -43,12 +43,12 @@ class Stepper:
         """Whether this rank can take the step that has just failed again, while the others wait."""
         return not (self._sending or self.parallel.ranks_meet)
 
-    def backward(self, share: Share) -> tuple[torch.Tensor, Count]:
+    def backward(self, share: RankBatch) -> tuple[torch.Tensor, Count]:
         """Leave the gradients of the global batch's mean loss. Returns that loss, and the count that it covers."""
         shortcuts.zero_grad(self.optimizer)
-        if self._world.size > 1 or len(share.pieces) > 1:
-            return self._accumulate(share.pieces)
-        loss = self._forward(share.pieces[0])
+        if self._world.size > 1 or len(share.micro_batches) > 1:
+            return self._accumulate(share.micro_batches)
+        loss = self._forward(share.micro_batches[0])
         self._backward(loss.value)
         # A copy, since CUDA graphs write each step's output over the last, and the meter reads it later.
         return loss.value.detach().clone(), share.samples if loss.count is None else loss.count
@@ -73,27 +73,27 @@ class Stepper:
             found["loss_scale"] = self.scaler.scale(torch.ones((), device=self._world.device))
         return found
 
-    def _accumulate(self, pieces: list[Piece]) -> tuple[torch.Tensor, torch.Tensor]:
-        replicas, last = self.parallel.replicas, pieces[-1]
-        # FSDP sends each piece's gradients, or it would hold them whole.
+    def _accumulate(self, micro_batches: list[MicroBatch]) -> tuple[torch.Tensor, torch.Tensor]:
+        replicas, last = self.parallel.replicas, micro_batches[-1]
+        # FSDP sends each micro-batch's gradients, or it would hold them whole.
         overlapping = self._world.size > 1
         if replicas:
             overlapping = replicas.begin_step(last, may_retry=not self.parallel.ranks_meet and last.size > 1)
         sums: Any = 0
         summing = None
         self._sending = False
-        for piece in pieces:
-            sends = overlapping and piece is last
+        for micro_batch in micro_batches:
+            sends = overlapping and micro_batch is last
             with replicas.ddp.no_sync() if replicas and not sends else contextlib.nullcontext():
-                total, count = weigh(self._forward(piece), piece)
+                total, count = weigh(self._forward(micro_batch), micro_batch)
                 sums = sums + torch.stack([total.detach(), count])
-                self.usual_count = self.usual_count or self._estimate_count(count, pieces)
+                self.usual_count = self.usual_count or self._estimate_count(count, micro_batches)
                 if sends:
                     summing = self._send_sums(sums)  # They travel during the backward pass.
                 self._backward(total / self.usual_count)
             if replicas:
                 replicas.after_pass(total)
-            if self._graphed and piece is pieces[0] and len(pieces) > 1:
+            if self._graphed and micro_batch is micro_batches[0] and len(micro_batches) > 1:
                 keep_gradients(self.parallel.model)
         if replicas:
             if not overlapping:
@@ -114,15 +114,38 @@ class Stepper:
         work: dist.Work = dist.all_reduce(sums, async_op=True)
         return work
 
-    def _estimate_count(self, first: torch.Tensor, pieces: list[Piece]) -> float:
-        """From the job's first piece on each rank. It is agreed once, and the loss scale adapts to what is left."""
-        samples = sum(piece.size for piece in pieces)
-        own = max(samples, float(first) * samples / max(1, pieces[0].size))
+    def _estimate_count(self, first: torch.Tensor, micro_batches: list[MicroBatch]) -> float:
+        """From each rank's first micro-batch. It is agreed once, and the loss scale adapts to what is left."""
+        samples = sum(micro_batch.size for micro_batch in micro_batches)
+        own = max(samples, float(first) * samples / max(1, micro_batches[0].size))
         return float(sum(self._world.everyones(own)))
 
-    def _forward(self, piece: Piece) -> Loss:
+    def _forward(self, micro_batch: MicroBatch) -> Loss:
         with autocast(self.precision, self._world.device):
-            return self.parallel.loss(piece, training=True)
+            return self.parallel.loss(micro_batch, training=True)
 
     def _backward(self, value: torch.Tensor) -> None:
         (self.scaler.scale(value) if self.scaler else value).backward()
+
+
+def compile_model(model: nn.Module, mode: str) -> None:
+    if not type(model).forward.__module__.startswith("torch.nn."):
+        model.compile(mode=mode)
+        return
+
+    # Given only frames of torch's own, as by an nn.Sequential, torch 2.11 compiles nothing and does not say so.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model._call_impl(*args, **kwargs)
+
+    model._compiled_call_impl = torch.compile(call, mode=mode)
+
+
+def uses_cuda_graphs(settings: Settings) -> bool:
+    return settings.compile and settings.compile_mode in ("reduce-overhead", "max-autotune")
+
+
+def keep_gradients(model: nn.Module) -> None:
+    """A CUDA graph's next replay writes over its outputs, and the first micro-batch's gradients are among them."""
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()

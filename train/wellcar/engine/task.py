@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from wellcar.job import settings as shared
+from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
-from wellcar.job.errors import UserError
+from wellcar.settings import schema
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -52,7 +52,7 @@ class Task:
     `settings` and `state` alone, so `model` and `predict` must not depend on the other calls.
     """
 
-    Settings: ClassVar[type[shared.Settings]] = shared.Settings
+    Settings: ClassVar[type[schema.Settings]] = schema.Settings
 
     settings: Any
     """An instance of `Settings`."""
@@ -145,7 +145,7 @@ class Task:
 
 
 def build_task(
-    kind: type[Task], settings: shared.Settings, channels: Mapping[str, Channel], scratch: Path, state: Any = None
+    kind: type[Task], settings: schema.Settings, channels: Mapping[str, Channel], scratch: Path, state: Any = None
 ) -> Task:
     task = kind()
     task.settings, task.channels, task.scratch, task.state = settings, channels, scratch, state

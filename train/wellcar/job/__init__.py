@@ -1,1 +1,1 @@
-"""What a job is: its settings, channels, hosts and folders. Imports neither torch nor the rest of wellcar."""
+"""What a job is: its channels, hosts, folders, code and fingerprint."""

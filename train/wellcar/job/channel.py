@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 
 _MARKER_ENDINGS = (".sagemaker-uploading", ".sagemaker-uploaded", ".sagemaker-ignore", ".crc", "_$folder$")
 _MARKER_STARTS = (".", "~$", "_committed_", "_started_")

@@ -1,12 +1,38 @@
-"""Find the user's code: a file, and the modules beside it that it imports."""
+"""The user's code: which files are the program, and how a task is kept with its model."""
 
 import ast
 import importlib.machinery
+import itertools
+import os
+import re
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from wellcar.job.errors import UserError
+from wellcar.base import console, secrets
+from wellcar.base.errors import UserError
+from wellcar.job.channel import Channel
+from wellcar.settings.job_file import SECTIONS
+from wellcar.settings.schema import Settings
+
+_CODE = (".py", ".sh", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h")
+_CONFIGURATION = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".jinja", ".j2")
+# A script runs in its project's folder, and these are what scripts write.
+_FOR_TASKS = (".json", ".txt")
+_LARGEST_TEXT = 1 << 20
+_BY_PRODUCTS = {"node_modules", "outputs", "logs", "user_logs", "azureml-logs", "lightning_logs", "mlruns", "wandb"}
+_SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", "journal.jsonl", "model.pth", "hparams.yaml")
+_ENTRY = "wellcar_task.py"
+_ENTRY_TEXT = '''\
+"""Loading this file puts the project's top folder on the import path. The task itself is further down."""
+
+from pathlib import Path
+
+from wellcar.tasks.catalogue import task_class
+
+{name} = task_class(str(Path(__file__).parent / {task!r}))
+'''
 
 
 def local_modules(file: Path) -> list[Path]:
@@ -85,3 +111,95 @@ def imported_names(file: Path) -> Iterator[str]:
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module.partition(".")[0]
+
+
+def project_files(settings: Settings, channels: Mapping[str, Channel]) -> list[Path]:
+    """Code and configuration, without what the job reads as data or writes, which may lie in the same folder."""
+    root = Path(str(settings.source_dir))
+    places = (settings.config, settings.output_dir, settings.model_dir, settings.checkpoint_dir)
+    others = {Path(place).expanduser().resolve() for place in places if place}
+    others |= {channel.path.resolve() for channel in channels.values()}
+    texts = _CONFIGURATION if settings.script else _CONFIGURATION + _FOR_TASKS
+    try:
+        return [
+            file
+            for file in _walk(root, others | {root.resolve()})
+            if file.suffix in _CODE
+            or file.name == "requirements.txt"
+            or (file.suffix in texts and _configures_code(file))
+        ]
+    except OSError as error:
+        raise UserError(f"Setting source_dir: cannot read {error.filename}: {error.strerror}.") from None
+
+
+def keep_task(file: Path, name: str, settings: Settings, channels: Mapping[str, Channel], folder: Path) -> str:
+    """Copy the class `name`'s `file` and its project into `folder`. Returns the file there that gives the class."""
+    root = Path(settings.source_dir) if settings.source_dir else file.parent
+    if settings.source_dir:
+        _copy(project_files(settings, channels), root, folder)
+    inside = file.is_relative_to(root)
+    _copy(local_modules(file), root if inside else file.parent, folder)
+    if file.parent == root or not inside:
+        return file.name
+    text = _ENTRY_TEXT.format(name=name, task=f"{file.relative_to(root).as_posix()}:{name}")
+    (folder / _ENTRY).write_text(text, encoding="utf-8")
+    return _ENTRY
+
+
+def requirement_lines(file: Path, seen: frozenset[Path] = frozenset()) -> list[str]:
+    """A requirements file's lines, with those of the files that it includes."""
+    if file.resolve() in seen or not os.path.isfile(file):
+        return []
+    data = file.read_bytes()
+    # PowerShell's `pip freeze >` writes UTF-16.
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    lines = [line.strip() for line in text.splitlines()]
+    included = (match[1] for line in lines if (match := re.match(r"(?:-r|--requirement)[ =]*(\S+)", line)))
+    return lines + [
+        line for name in included for line in requirement_lines(file.parent / name, seen | {file.resolve()})
+    ]
+
+
+def _walk(folder: Path, passed: set[Path]) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__" or path.resolve() in passed:
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and os.access(path, os.R_OK | os.X_OK) and not _is_by_product(path):
+            yield from _walk(path, passed | {path.resolve()})
+
+
+def _configures_code(file: Path) -> bool:
+    """A job file does not: raising `epochs` in it must not make another job."""
+    if file.stat().st_size > _LARGEST_TEXT or secrets.is_secret(file.stem):
+        return False
+    keys = set(re.findall(r"(?m)^(\w+):", file.read_text(errors="replace")))
+    return not ("settings" in keys and keys <= set(SECTIONS))
+
+
+def _is_by_product(folder: Path) -> bool:
+    # The pattern is a job's own subfolder of a checkpoint folder.
+    named = folder.name in _BY_PRODUCTS or bool(re.fullmatch("[0-9a-f]{16}", folder.name))
+    return (named or any((folder / sign).exists() for sign in _SIGNS_OF_NO_CODE)) and not any(folder.glob("*.py"))
+
+
+def _copy(files: Iterable[Path], root: Path, folder: Path) -> None:
+    for file in files:
+        copy = folder / file.relative_to(root)
+        if copy.resolve() == file.resolve():
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if file.suffix in _CODE:
+            shutil.copyfile(file, copy)
+        else:
+            text = file.read_bytes().decode(errors="surrogateescape")
+            if (safe := _scrubbed(text)) != text:
+                console.warn(f"The model's copy of {file.relative_to(root)} has {secrets.HIDDEN} in place of a secret.")
+            copy.write_bytes(safe.encode(errors="surrogateescape"))
+
+
+def _scrubbed(text: str) -> str:
+    """A URL may hold a password, and a model gets passed around. But `eos_token=</s>` is no URL's `token=`."""
+    cuts = [match.end() for match in re.finditer(r"\b\w+_token(?==)", text) if not secrets.is_secret(match[0])]
+    return "".join(secrets.scrub(text[start:end]) for start, end in itertools.pairwise([0, *cuts, len(text)]))

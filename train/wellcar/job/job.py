@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.job.channel import Channel
-from wellcar.job.identity import Identity
-from wellcar.job.settings import Settings
+from wellcar.job.fingerprint import Identity
+from wellcar.settings.schema import Settings
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Cluster:
     local_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.index == 0
 
     def name(self, index: int) -> str:

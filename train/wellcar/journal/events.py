@@ -17,6 +17,7 @@ outright, has a `status`. A `system` point's step is the seconds since the run f
 Readers skip kinds and fields that they do not know.
 """
 
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
@@ -26,3 +27,23 @@ Event = dict[str, Any]
 Status = Literal["finished", "failed", "killed"]
 Scope = Literal["step", "epoch", "final", "user", "system"]
 Role = Literal["model", "checkpoint", "file"]
+
+
+def flatten(values: Mapping[Any, Any], separator: str = ".") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` is `{"a.b": 1}`. If that name is taken, the later one gets a number."""
+    flat: dict[str, Any] = {}
+    for name, value in _leaves(values, "", separator):
+        free, number = name, 1
+        while free in flat:
+            number += 1
+            free = f"{name}_{number}"
+        flat[free] = value
+    return flat
+
+
+def _leaves(values: Mapping[Any, Any], prefix: str, separator: str) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, f"{prefix}{name}{separator}", separator)
+        else:
+            yield f"{prefix}{name}", value

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from wellcar.journal.events import FORMAT_VERSION, Event
-from wellcar.journal.flatten import flatten
+from wellcar.journal.events import FORMAT_VERSION, Event, flatten
 from wellcar.journal.reader import tail
 
 _MOST_CHECKPOINTS = 20

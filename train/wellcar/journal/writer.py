@@ -1,16 +1,20 @@
 """Append to a journal. Several processes may do so at once."""
 
+import heapq
 import json
 import os
 import time
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from wellcar.journal.events import Event, Role
-from wellcar.journal.stamp import stamp
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
+_FILES = 8
+# The end of a file from torch.save lists its tensors' checksums.
+_BYTES = 1 << 16
 
 
 def event(kind: str, **fields: Any) -> Event:
@@ -43,3 +47,25 @@ class Journal:
     def artifact(self, path: Path, role: Role = "file") -> None:
         known_by = {"stamp": stamp(path)} if role == "model" else {}
         self.append("artifact", path=os.path.relpath(path, self.path.parent), role=role, **known_by)
+
+
+def stamp(folder: Path) -> dict[str, int]:
+    """For each of the largest files, a checksum of its start, middle and end."""
+    try:
+        files = heapq.nlargest(_FILES, filter(Path.is_file, folder.rglob("*")), key=os.path.getsize)
+        return {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
+    except OSError:
+        return {}
+
+
+def matches(folder: Path, earlier: Mapping[str, int]) -> bool:
+    return all((folder / name).is_file() and _checksum(folder / name) == value for name, value in earlier.items())
+
+
+def _checksum(path: Path) -> int:
+    size, value = path.stat().st_size, 0
+    with path.open("rb") as file:
+        for start in (0, size // 2, max(0, size - _BYTES)):
+            file.seek(start)
+            value = zlib.crc32(file.read(_BYTES), value)
+    return value

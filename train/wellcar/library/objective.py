@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from wellcar.base.errors import UserError
 from wellcar.engine import randomness
 from wellcar.engine.callbacks import Callback
-from wellcar.engine.modes import evaluating
+from wellcar.engine.device import evaluating
 from wellcar.engine.nests import map_tensors, tensors_in
 from wellcar.engine.task import Loss, Metric, Task
-from wellcar.job.errors import UserError
 
 _MOST_TRIALS = 16
 

@@ -13,32 +13,32 @@ from typing import Any
 import torch
 from torch import nn
 
+from wellcar.base import console, secrets
+from wellcar.base.errors import UserError
 from wellcar.engine import randomness
+from wellcar.engine.batches.loader import LoaderBatches
 from wellcar.engine.callbacks import Callback
-from wellcar.engine.checkpoints import Checkpoints
+from wellcar.engine.checkpoint.format import Checkpoints
 from wellcar.engine.device import choose_device
+from wellcar.engine.distributed.parallel import Parallel
+from wellcar.engine.distributed.world import World, join_world
+from wellcar.engine.histograms import histogram_callbacks
 from wellcar.engine.optimizers import fit_state
-from wellcar.engine.parallel import Parallel
-from wellcar.engine.session import Result, Session, Surroundings
+from wellcar.engine.session import Result, RunIO, Session
 from wellcar.engine.task import Metric
-from wellcar.engine.watch import watch_callbacks
-from wellcar.engine.world import World, join_world
-from wellcar.job import console, secrets
-from wellcar.job.errors import UserError
-from wellcar.job.identity import Identity
-from wellcar.job.settings import Settings
-from wellcar.job.values import validate
+from wellcar.job.fingerprint import Identity
 from wellcar.journal.writer import Journal
-from wellcar.library.identity import identify
-from wellcar.library.loader import LoaderBatches
+from wellcar.library.fingerprint import identify
 from wellcar.library.objective import NetworkTask
-from wellcar.platforms.request import find_platform
-from wellcar.runtime.folders import check_writable, checkpoint_location, local_folder
-from wellcar.runtime.outcome import Outcome, explain, stopped_by
-from wellcar.runtime.outputs import write_outputs, write_summary
-from wellcar.runtime.record import Record, say_what_differs, start_over
+from wellcar.settings.schema import Settings
+from wellcar.settings.values import validate
+from wellcar.staging.folders import check_writable, checkpoint_location, local_folder
+from wellcar.staging.request import find_platform
 from wellcar.storage.store import open_store
+from wellcar.supervisor.outcome import Outcome, explain, stopped_by
+from wellcar.supervisor.record import Record, say_what_differs, start_over
 from wellcar.tracking.user_log import JOURNAL_VARIABLE, attach
+from wellcar.worker.train import write_outputs, write_summary
 
 # Settings that the objects given to `run`, or the way that the program was started, already decide.
 _DECIDED = {
@@ -106,10 +106,10 @@ class Trainer:
         world = join_world(chosen, stall_timeout=settings.stall_timeout)
         if task.summed and (settings.micro_batch_size or world.size > 1):
             raise UserError('A batch that is split needs a loss with reduction="mean", not "sum".')
-        if not world.leads:
+        if not world.is_main:
             console.mute()
         folder = local_folder("model_dir", model_dir or settings.model_dir)
-        if folder and world.leads:
+        if folder and world.is_main:
             check_writable("model_dir", folder)
         loaders = {"train": dataloader, **({} if validation is None else {"validation": validation})}
         location = checkpoint_location(settings.checkpoint_dir)
@@ -144,18 +144,18 @@ class Trainer:
         location: str | None,
         identity: Identity,
         name: str,
-    ) -> tuple[Record | None, Surroundings]:
+    ) -> tuple[Record | None, RunIO]:
         """Start a run's record, or join that of the job which this program runs inside."""
         store = open_store(location).child(identity.fingerprint) if location else None
         checkpoints = Checkpoints(store, settings.keep_checkpoints) if store else None
-        if not world.leads:
-            return None, Surroundings(None, checkpoints)
+        if not world.is_main:
+            return None, RunIO(None, checkpoints)
         if location:
             say_what_differs(identity, [open_store(location)])
         if joined := os.environ.get(JOURNAL_VARIABLE):
             if store and settings.fresh:
                 start_over(store)
-            return None, Surroundings(Journal(Path(joined)), checkpoints)
+            return None, RunIO(Journal(Path(joined)), checkpoints)
         output = local_folder("output_dir", settings.output_dir)
         folder = output or Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="wellcar-")))
         check_writable("output_dir", folder)
@@ -165,7 +165,7 @@ class Trainer:
         name = settings.run_name or platform.job_name or name
         # One platform job may call `run` many times, and `fresh` holds for each.
         record.open(name, identity, dataclasses.replace(platform, job_name=None), None, self._live)
-        return record, Surroundings(record.journal, checkpoints, attended=platform.attended)
+        return record, RunIO(record.journal, checkpoints, attended=platform.attended)
 
     def _train(
         self,
@@ -174,7 +174,7 @@ class Trainer:
         optimizer: torch.optim.Optimizer,
         loaders: Mapping[str, Any],
         world: World,
-        around: Surroundings,
+        around: RunIO,
         folder: Path | None,
     ) -> tuple[Result, int]:
         """Returns the result, and the signal that stopped the run, if one did."""
@@ -191,9 +191,9 @@ class Trainer:
             optimizer.load_state_dict(optimizer.state_dict())  # This moves its state to its parameters' device.
             fit_state(optimizer)
         sets = {name: LoaderBatches(loader, settings, world) for name, loader in loaders.items()}
-        callbacks = [*self._callbacks, *task.callbacks(), *(watch_callbacks(settings, journal) if journal else ())]
+        callbacks = [*self._callbacks, *task.callbacks(), *(histogram_callbacks(settings, journal) if journal else ())]
         session = Session(parallel, optimizer, sets, callbacks, around, keep_best=False)
-        checkpoint = around.checkpoints.newest() if around.checkpoints and world.leads else None
+        checkpoint = around.checkpoints.newest() if around.checkpoints and world.is_main else None
         if world.broadcast(checkpoint is not None):
             session.state.load_state_dict(checkpoint)
         del checkpoint

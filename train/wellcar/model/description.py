@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from wellcar.job import console
+from wellcar.base import console
+from wellcar.base.errors import UserError
+from wellcar.base.secrets import HIDDEN
 from wellcar.job.channel import Channel, is_marker
-from wellcar.job.errors import UserError
-from wellcar.job.secrets import HIDDEN
-from wellcar.job.values import canonical
+from wellcar.settings.values import canonical
 from wellcar.storage.archive import is_archive, unpack
 from wellcar.storage.s3 import download, is_s3
 from wellcar.tasks.catalogue import BUILT_IN

@@ -8,12 +8,12 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from wellcar.data.cells import as_text, with_numbers
-from wellcar.data.names import align
-from wellcar.data.origin import Origin, origin, slice_rows
-from wellcar.data.tables import read_table
+from wellcar.base.errors import UserError
+from wellcar.data.tables.cells import as_text, with_numbers
+from wellcar.data.tables.names import align
+from wellcar.data.tables.origin import Origin, origin, slice_rows
+from wellcar.data.tables.reader import read_table
 from wellcar.engine.task import Task
-from wellcar.job.errors import UserError
 from wellcar.model.restore import Restored
 from wellcar.model.tables import input_table, output_table
 

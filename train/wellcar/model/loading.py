@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from wellcar.model.description import open_model
 from wellcar.model.inference import check_predicts, given_rows, predict_rows, read_inputs
-from wellcar.model.locations import fetch
 from wellcar.model.restore import restore
+from wellcar.storage.location import fetch
 
 
 class Model:

@@ -12,8 +12,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from wellcar.job import console
-from wellcar.job.errors import UserError
+from wellcar.base import console
+from wellcar.base.errors import UserError
 
 # A lone sign, a number or a telephone number calls nothing.
 _FORMULA = re.compile(r"\s*(?:[=@].|[+-](?![\d\s.,()+-]*(?:[eE][+-]?\d+)?\Z))", re.DOTALL)

@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from wellcar.data.tables import read_body
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
+from wellcar.data.tables.reader import read_body
 from wellcar.model.inference import given_rows, predict_rows
 from wellcar.model.output import json_rows, write_csv
 from wellcar.model.restore import Restored

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from wellcar.job.code import imported_names
-from wellcar.job.project import requirement_lines
+from wellcar.job.code import imported_names, requirement_lines
 
 # What loading and reading inputs use. The rest of wellcar's dependencies serve training alone.
 _ALWAYS = ("mlflow", "charset-normalizer", "numpy", "pandas", "pyarrow", "pydantic", "pyyaml", "scikit-learn", "torch")

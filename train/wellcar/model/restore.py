@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,16 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from wellcar.data.settings import TableSettings
+from wellcar.base import console
+from wellcar.base.errors import UserError
+from wellcar.base.processes import no_hub_kernels_unasked
+from wellcar.data.tables.settings import TableSettings
 from wellcar.engine.device import choose_device
 from wellcar.engine.task import Task, build_task
-from wellcar.job import console
-from wellcar.job.errors import UserError
-from wellcar.job.settings import affects_result
-from wellcar.job.telemetry import no_hub_kernels_unasked
-from wellcar.job.values import canonical, merge, short_name, validate
 from wellcar.model.description import SavedModel, warn_of_withheld
-from wellcar.model.weights import read_weights
+from wellcar.settings.schema import affects_result
+from wellcar.settings.values import canonical, merge, short_name, validate
 from wellcar.tasks.catalogue import BUILT_IN, task_class, task_file
 
 # Of the settings that say how a job runs, only these bear on a saved model.
@@ -124,3 +124,16 @@ def _own_modules(file: Path | None) -> Iterator[None]:
         # It stays, behind the caller's own folders, for imports inside the task's methods.
         sys.path.remove(str(file.parent))
         sys.path.append(str(file.parent))
+
+
+def read_weights(file: Path) -> dict[str, torch.Tensor]:
+    try:
+        weights = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, KeyError, IndexError) as error:
+        raise UserError(
+            f"{file} is damaged, or holds more than tensors ({type(error).__name__}). "
+            "Copy it again, or save it with torch.save(model.state_dict(), path)."
+        ) from None
+    if not isinstance(weights, dict) or not any(isinstance(value, torch.Tensor) for value in weights.values()):
+        raise UserError(f"{file} is not a state dict. Save it with torch.save(model.state_dict(), path).")
+    return weights

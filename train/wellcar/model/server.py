@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from wellcar.job import console
-from wellcar.job.errors import UserError
+from wellcar.base import console
+from wellcar.base.errors import UserError
 from wellcar.model.protocol import Refusal, invoke
 from wellcar.model.restore import Restored
 

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from wellcar.data.origin import Origin, stamp
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
+from wellcar.data.tables.origin import Origin, stamp
 
 
 def input_table(inputs: Any, names: Sequence[str], columns: Sequence[str] = (), target: str | None = None) -> pa.Table:

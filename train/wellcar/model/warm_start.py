@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from wellcar.data.names import listing, name_key
-from wellcar.data.settings import TableSettings
+from wellcar.base import console
+from wellcar.base.errors import UserError
+from wellcar.data.tables.names import listing, name_key
+from wellcar.data.tables.settings import TableSettings
 from wellcar.engine.task import Task
-from wellcar.job import console
 from wellcar.job.channel import Channel
-from wellcar.job.errors import UserError
-from wellcar.job.settings import Settings
 from wellcar.model.description import SavedModel, open_model, warn_of_withheld
-from wellcar.model.weights import read_weights
+from wellcar.model.restore import read_weights
+from wellcar.settings.schema import Settings
 from wellcar.tasks.catalogue import BUILT_IN
 from wellcar.tasks.labels import label_key
 

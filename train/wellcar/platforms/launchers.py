@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 from wellcar.job.job import Cluster
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 from wellcar.job.job import Cluster, Source
-from wellcar.job.values import literal
 from wellcar.platforms.platform import Platform
+from wellcar.settings.values import literal
 
 # SIGKILL follows SIGTERM after 120 seconds.
 _STOP_TIMEOUT = 100

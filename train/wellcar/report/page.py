@@ -6,13 +6,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from wellcar.job import console
-from wellcar.job.settings import Settings, affects_result
-from wellcar.job.tracking_settings import without_idle_tracking
+from wellcar.base import console
 from wellcar.report import plots
 from wellcar.report.series import Series
 from wellcar.report.summary import Summary, summarise
 from wellcar.report.templates import load_template
+from wellcar.settings.schema import Settings, affects_result, without_idle_tracking
 
 FILE_NAME = "report.html"
 

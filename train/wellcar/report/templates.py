@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wellcar.job.secrets import scrub
+from wellcar.base.secrets import scrub
 from wellcar.report.numbers import duration, figure
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 
 _ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 # zipfile raises RuntimeError for a password, and its subclass NotImplementedError for an unknown compression.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from wellcar.base.errors import UserError, require
 from wellcar.job.channel import is_marker
-from wellcar.job.errors import UserError, require
 
 
 def is_s3(location: str) -> bool:

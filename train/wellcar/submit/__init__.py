@@ -10,11 +10,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypedDict, Unpack
 
-from wellcar.job.arguments import Arguments
-from wellcar.job.errors import UserError, require
-from wellcar.job.script_settings import read_words
-from wellcar.job.secrets import redact, scrub
-from wellcar.job.values import canonical
+from wellcar.base.errors import UserError, require
+from wellcar.base.secrets import redact, scrub
+from wellcar.settings.arguments import Arguments, read_words
+from wellcar.settings.values import canonical
 from wellcar.submit.plan import Outcome, Plan, as_text, make_plan
 from wellcar.submit.sections import AzureMLSection, DockerSection, SageMakerSection, Section
 

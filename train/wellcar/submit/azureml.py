@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wellcar.job.console import say
-from wellcar.job.errors import JobError, UserError, require
-from wellcar.job.settings import Settings
-from wellcar.job.values import canonical, validate
+from wellcar.base.console import say
+from wellcar.base.errors import JobError, UserError, require
+from wellcar.settings.schema import Settings
+from wellcar.settings.values import canonical, validate
 from wellcar.storage.s3 import is_s3
 from wellcar.submit.files import data_files, snapshot
 from wellcar.submit.plan import Outcome, Plan, say_folders_left_out

@@ -5,7 +5,7 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from wellcar.job.console import say
+from wellcar.base.console import say
 
 _GROUP = "/aws/sagemaker/TrainingJobs"
 _POLL_SECONDS = 5

@@ -13,10 +13,10 @@ from typing import Any
 
 import psutil
 
-from wellcar.job.console import say
-from wellcar.job.errors import UserError, require
-from wellcar.job.settings import Settings
-from wellcar.job.values import canonical, validate
+from wellcar.base.console import say
+from wellcar.base.errors import UserError, require
+from wellcar.settings.schema import Settings
+from wellcar.settings.values import canonical, validate
 from wellcar.submit.files import link_targets
 from wellcar.submit.plan import Outcome, Plan
 from wellcar.submit.sections import DockerSection, merged

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel, is_marker
 from wellcar.job.code import local_modules
-from wellcar.job.errors import UserError
 
 _NOT_CODE = {"__pycache__", "mlruns", "node_modules", "outputs", "wandb"}
 _SIGNS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")

@@ -13,7 +13,7 @@ from typing import Any
 import botocore.session
 from botocore.validate import ParamValidator
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 
 # The model's patterns are Java's. These are its character classes that `re` lacks.
 _CLASSES = {r"\p{L}": r"\w", r"\p{N}": r"\d", r"\p{Z}": r"\s", r"\p{Alnum}": "a-zA-Z0-9"}

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
-from wellcar.job import secrets
-from wellcar.job.arguments import Arguments
+from wellcar.base import secrets
+from wellcar.base.console import say
+from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
-from wellcar.job.config import is_uri, read_job_file
-from wellcar.job.console import say
-from wellcar.job.errors import UserError
-from wellcar.job.values import canonical, merge
+from wellcar.settings.arguments import Arguments
+from wellcar.settings.job_file import is_uri, read_job_file
+from wellcar.settings.values import canonical, merge
 from wellcar.storage.archive import is_archive
 from wellcar.storage.s3 import is_s3
 from wellcar.submit.files import Code, find_code, with_trackers

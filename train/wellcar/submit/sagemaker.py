@@ -13,12 +13,12 @@ from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError
 
 import wellcar
+from wellcar.base.console import say, warn
+from wellcar.base.errors import JobError, UserError
 from wellcar.job.channel import is_marker
-from wellcar.job.console import say, warn
-from wellcar.job.errors import JobError, UserError
-from wellcar.job.script_settings import is_reserved, read_words
-from wellcar.job.settings import affects_result
-from wellcar.job.values import canonical, merge
+from wellcar.settings.arguments import is_reserved, read_words
+from wellcar.settings.schema import affects_result
+from wellcar.settings.values import canonical, merge
 from wellcar.storage.s3 import split_url
 from wellcar.submit import cloudwatch, limits
 from wellcar.submit.files import data_files

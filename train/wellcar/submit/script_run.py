@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from wellcar.job.errors import UserError, require
+from wellcar.base.errors import UserError, require
 from wellcar.submit.azureml import SHARED_MEMORY, checkpoint_uri, command, mounted
 from wellcar.submit.files import data_files, snapshot
 from wellcar.submit.plan import Plan, say_folders_left_out

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import wellcar
-from wellcar.job.errors import UserError, require
+from wellcar.base.errors import UserError, require
 from wellcar.submit import sagemaker
 from wellcar.submit.files import snapshot
 from wellcar.submit.plan import Plan

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from wellcar.job.errors import UserError
-from wellcar.job.values import seconds
+from wellcar.base.errors import UserError
+from wellcar.settings.values import seconds
 
 
 class Section(BaseModel):

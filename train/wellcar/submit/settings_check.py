@@ -6,19 +6,18 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from wellcar.job import console
-from wellcar.job.arguments import Arguments
+from wellcar.base import console
+from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
-from wellcar.job.errors import UserError
-from wellcar.job.script_settings import is_reserved, read_words
-from wellcar.job.settings import Settings
-from wellcar.job.values import canonical, validate
 from wellcar.model.description import saved_task
+from wellcar.settings.arguments import Arguments, is_reserved, read_words
+from wellcar.settings.schema import Settings
+from wellcar.settings.values import canonical, validate
 from wellcar.storage.s3 import is_s3
 from wellcar.submit.sections import Section
 from wellcar.tasks.catalogue import BUILT_IN, built_in_names, settings_class, task_file
 from wellcar.tasks.detect import detect_task
-from wellcar.tracking.plan import tracker_names
+from wellcar.tracking.relay.plan import tracker_names
 
 FOLDER_SETTINGS = ("output_dir", "model_dir", "checkpoint_dir")
 

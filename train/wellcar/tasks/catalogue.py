@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from wellcar.job.errors import UserError
-from wellcar.job.settings import Settings
-from wellcar.job.values import short_name
+from wellcar.base.errors import UserError
+from wellcar.settings.schema import Settings
+from wellcar.settings.values import short_name
 
 # Each is a package here with `settings.py`, which must not import torch, and `task.py`.
 BUILT_IN = {"tabular": "Tabular", "image": "Image", "text": "Text", "lm": "LanguageModel"}

@@ -8,10 +8,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from wellcar.data.names import listing
+from wellcar.base.console import say, warn
+from wellcar.data.tables.names import listing
 from wellcar.engine.task import Metric, Task
 from wellcar.job.channel import Channel
-from wellcar.job.console import say, warn
 from wellcar.tasks.labels import NO_LABEL, fit_classes
 from wellcar.tasks.scores import ClassLoss, class_metrics, confusion_chart
 from wellcar.tasks.splits import hold_out

@@ -12,11 +12,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from wellcar.data.file_kinds import IMAGE_NAME, is_array_file, is_image, is_note, is_plain_text
+from wellcar.base.errors import UserError
+from wellcar.data.kinds import IMAGE_NAME, is_array_file, is_image, is_note, is_plain_text
 from wellcar.data.notices import unsaid
-from wellcar.data.prose import count_words, is_prose
+from wellcar.data.text.prose import count_words, is_prose
 from wellcar.job.channel import Channel
-from wellcar.job.errors import UserError
 
 _TELLING_SETTINGS = {
     "image": ("image_size", "image_column", "augment"),
@@ -84,9 +84,9 @@ def _is_document(lines: Sequence[str]) -> bool:
 
 
 def _from_table(file: Path, target: str | None) -> str:
-    from wellcar.data.cells import as_text
-    from wellcar.data.names import find_target
-    from wellcar.data.tables import read_table
+    from wellcar.data.tables.cells import as_text
+    from wellcar.data.tables.names import find_target
+    from wellcar.data.tables.reader import read_table
 
     with unsaid():
         table = next(read_table(file, target=target))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from wellcar.base.errors import UserError, require
+from wellcar.base.processes import hub_kernels_wanted
 from wellcar.engine.task import Task
-from wellcar.job.errors import UserError, require
-from wellcar.job.telemetry import hub_kernels_wanted
 from wellcar.tasks.pretrained import local_model, unloadable
 
 _WIDTH_STEP = 64

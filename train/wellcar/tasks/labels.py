@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from wellcar.data.cells import MISSING, WHOLE, as_text
-from wellcar.data.names import listing
-from wellcar.job.console import say, warn
-from wellcar.job.errors import UserError
+from wellcar.base.console import say, warn
+from wellcar.base.errors import UserError
+from wellcar.data.tables.cells import MISSING, WHOLE, as_text
+from wellcar.data.tables.names import listing
 
 NO_LABEL = -1
 UNSEEN = -100

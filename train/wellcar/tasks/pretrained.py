@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from wellcar.base.errors import UserError
 from wellcar.engine.task import Task
-from wellcar.job.errors import UserError
 from wellcar.storage.archive import is_archive, unpack
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

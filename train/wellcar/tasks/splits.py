@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 
 
 def hold_out(

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from wellcar.job.values import Model
+from wellcar.settings.values import Model
 
 
 class SupervisedSettings(Model):

@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from wellcar.job import console, secrets
-from wellcar.job.errors import UserError
-from wellcar.job.tracking_settings import TrackingSettings
-from wellcar.job.values import validate
+from wellcar.base import console, secrets
+from wellcar.base.errors import UserError
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.facts import Facts, LaterFormatError
 from wellcar.journal.reader import tail
-from wellcar.tracking.catalogue import title
-from wellcar.tracking.courier import destination_of
-from wellcar.tracking.launch import Relay, destinations
-from wellcar.tracking.mlflow_client import DATABASE
-from wellcar.tracking.plan import BUILT_IN, Plan, plan_tracking
-from wellcar.tracking.process import lock
-from wellcar.tracking.receipt import read_receipt
+from wellcar.settings.schema import TrackingSettings
+from wellcar.settings.values import validate
+from wellcar.tracking.relay.catalogue import title
+from wellcar.tracking.relay.courier import destination_of
+from wellcar.tracking.relay.plan import BUILT_IN, Plan, plan_tracking
+from wellcar.tracking.relay.process import lock
+from wellcar.tracking.relay.receipt import read_receipt
+from wellcar.tracking.relay.relay import Relay, destinations
+from wellcar.tracking.trackers.mlflow_store import DATABASE
 
 _FLAGS = ("trackers", "mlflow_uri", "mlflow_run_id", "experiment")
 # Each names the one run to log to, which is a sweep's and not its trials'.

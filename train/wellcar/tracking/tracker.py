@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wellcar.job.tracking_settings import TrackingSettings
+from wellcar.settings.schema import TrackingSettings
 
 
 class Point(NamedTuple):

@@ -13,11 +13,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from wellcar.job import console, secrets
-from wellcar.journal.flatten import flatten
+from wellcar.base import console, secrets
+from wellcar.journal.events import flatten
 from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
-from wellcar.tracking.receipt import read_receipt
+from wellcar.tracking.relay.receipt import read_receipt
 
 JOURNAL_VARIABLE = "WELLCAR_JOURNAL"
 

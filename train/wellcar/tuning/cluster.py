@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from wellcar.job import machine
-from wellcar.job.errors import JobError, UserError, require
-from wellcar.runtime.sweep_settings import SweepSettings
-from wellcar.tuning.order import Room
+from wellcar.base import machine
+from wellcar.base.errors import JobError, UserError, require
+from wellcar.settings.sweep import SweepSettings
+from wellcar.tuning.actor import Resources
 
 _QUIET = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -43,7 +43,7 @@ def load_ray(settings: SweepSettings) -> None:
 
 
 @contextlib.contextmanager
-def ray_cluster(settings: SweepSettings, gpus: int, on_cpu: bool) -> Iterator[Room]:
+def ray_cluster(settings: SweepSettings, gpus: int, on_cpu: bool) -> Iterator[Resources]:
     import ray
 
     options = {"log_to_driver": False, "logging_level": logging.CRITICAL}
@@ -65,7 +65,7 @@ def ray_cluster(settings: SweepSettings, gpus: int, on_cpu: bool) -> Iterator[Ro
 
 def share_out(
     settings: SweepSettings, nodes: Sequence[Mapping[str, float]], on_cpu: bool, environ: Mapping[str, str]
-) -> Room:
+) -> Resources:
     gpus = settings.gpus_per_trial
     if on_cpu or gpus is None:
         gpus = 0 if on_cpu else int(any(node.get("GPU") for node in nodes))
@@ -83,7 +83,7 @@ def share_out(
             f"A trial needs {cpus} CPUs and {gpus:g} GPUs, and no machine has that. "
             f"Lower cpus_per_trial or gpus_per_trial{advice}."
         )
-    return Room(min(fit, most), cpus, gpus, environ)
+    return Resources(min(fit, most), cpus, gpus, environ)
 
 
 def _start(folder: Path, options: dict[str, Any]) -> None:

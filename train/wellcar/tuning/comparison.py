@@ -16,7 +16,7 @@ from wellcar.report.page import write_report
 from wellcar.report.plots import BOTTOM, LEFT, RIGHT, TOP, Axis
 from wellcar.report.summary import Summary
 from wellcar.report.templates import load_template
-from wellcar.runtime.sweep_settings import Dimension
+from wellcar.settings.sweep import Dimension
 from wellcar.tuning.ledger import Trial, ranked, read_trials
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
-from wellcar.storage.segments import save_segments
+from wellcar.storage.checkpoint_folder import save_segments
 from wellcar.storage.store import Store
 
 State = Literal["unfinished", "finished", "stopped early", "diverged", "failed"]

@@ -12,12 +12,12 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from wellcar.tuning.actor import Resources, TrialSpec, wellcar_trial
 from wellcar.tuning.ledger import Trial
-from wellcar.tuning.order import Order, Room, wellcar_trial
 from wellcar.tuning.schedule import Schedule
 
 
-def run_trials(schedule: Schedule, room: Room, import_path: Sequence[str], scratch: Path) -> None:
+def run_trials(schedule: Schedule, room: Resources, import_path: Sequence[str], scratch: Path) -> None:
     trials: dict[str, Trial] = {}
     orders: dict[str, Any] = {}
     errors: list[Exception] = []
@@ -34,7 +34,7 @@ def run_trials(schedule: Schedule, room: Room, import_path: Sequence[str], scrat
         def suggest(self, trial_id: str) -> Any:
             if schedule.running < room.slots and (started := schedule.start_next()):
                 trials[trial_id], job = started
-                orders[trial_id] = ray.put(Order(job, trials[trial_id].params, room, import_path, Path.cwd()))
+                orders[trial_id] = ray.put(TrialSpec(job, trials[trial_id].params, room, import_path, Path.cwd()))
                 return {"order": orders[trial_id]}
             return None if schedule.running else self.FINISHED
 

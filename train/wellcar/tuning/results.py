@@ -3,9 +3,9 @@
 import json
 import shutil
 
-from wellcar.job import console
+from wellcar.base import console
+from wellcar.base.console import print_metrics
 from wellcar.job.job import Job
-from wellcar.job.metric_lines import print_metrics
 from wellcar.model.description import DESCRIPTION
 from wellcar.report.summary import saved_metrics
 from wellcar.tuning.ledger import Ledger, ranked

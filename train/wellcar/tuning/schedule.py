@@ -5,30 +5,33 @@ import shlex
 import signal
 import time
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
-from wellcar.job import console
+from wellcar.base import console
 from wellcar.job.job import Job
 from wellcar.model.description import DESCRIPTION
-from wellcar.runtime.outcome import Outcome, stopped_by
-from wellcar.runtime.signals import Interrupted, Signals
-from wellcar.runtime.sweep_settings import Sweep
-from wellcar.tuning.children import Children
-from wellcar.tuning.halving import Halving
+from wellcar.settings.sweep import Sweep
+from wellcar.supervisor.outcome import Outcome, stopped_by
+from wellcar.supervisor.stop import Interrupted, Signals
+from wellcar.tuning.actor import LOG, STALL_FILE, STOP_FILE
 from wellcar.tuning.ledger import Ledger, State, Trial
-from wellcar.tuning.order import LOG, STALL_FILE, STOP_FILE
 from wellcar.tuning.search import propose
+from wellcar.tuning.trials import Trials
 
 _FAILURES_ALIKE = 3
 # The rest of stop_timeout is for the statuses, the report and the end of Ray.
 _SHARE_FOR_SAVING = 0.5
 # Counted from the signal too, so it includes the saving.
 SHARE_FOR_TRACKERS = 0.8
+# About one trial in three goes on at each rung: after 1, 3, 9... times grace_epochs.
+_REDUCTION = 3
+_MOST_EPOCHS = 10**9
 
 
 class Schedule:
     def __init__(
-        self, job: Job, sweep: Sweep, ledger: Ledger, children: Children, signals: Signals, stop_timeout: float
+        self, job: Job, sweep: Sweep, ledger: Ledger, children: Trials, signals: Signals, stop_timeout: float
     ) -> None:
         self._job, self._sweep, self._ledger, self._children = job, sweep, ledger, children
         self._signals, self._stop_timeout = signals, stop_timeout
@@ -165,3 +168,22 @@ class Schedule:
 def as_flags(params: Mapping[str, Any]) -> str:
     texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in params.items()}
     return " ".join(f"--{name} {shlex.quote(text)}" for name, text in texts.items())
+
+
+class Halving:
+    def __init__(self, grace_epochs: int) -> None:
+        from ray.tune.schedulers import ASHAScheduler
+
+        self._asha = ASHAScheduler("epoch", "cost", "min", _MOST_EPOCHS, grace_epochs, _REDUCTION)
+        self._judged: dict[int, int] = {}
+
+    def goes_on(self, trial: Trial) -> bool:
+        """Take in the trial's epochs that are new. It is judged by its best so far, as that is what it would save."""
+        known, verdict = SimpleNamespace(trial_id=trial.number), self._asha.CONTINUE
+        if trial.number not in self._judged:
+            self._asha.on_trial_add(None, known)
+        last = self._judged.setdefault(trial.number, 0)
+        for epoch in (epoch for epoch, _ in trial.curve if epoch > last):
+            verdict = self._asha.on_trial_result(None, known, {"epoch": epoch, "cost": trial.cost(epoch)})
+            self._judged[trial.number] = epoch
+        return bool(verdict == self._asha.CONTINUE)

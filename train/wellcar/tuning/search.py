@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from wellcar.runtime.sweep_settings import Dimension, Sweep
+from wellcar.settings.sweep import Dimension, Sweep
 from wellcar.tuning.ledger import Trial
 
 _REDRAWS = 1000

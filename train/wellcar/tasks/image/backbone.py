@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from wellcar.base.errors import UserError, require
 from wellcar.engine.task import Task
-from wellcar.job.errors import UserError, require
 from wellcar.tasks.pretrained import local_model, unloadable
 
 

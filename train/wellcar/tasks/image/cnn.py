@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from wellcar.data.images import Shape
+from wellcar.data.images.decode import Shape
 
 
 class SmallCNN(nn.Module):

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from wellcar.data.image_arrays import Array, channels_first
-from wellcar.data.images import Shape, UnreadableImage, decode, image_shape
-from wellcar.job.console import warn
-from wellcar.job.errors import UserError
-from wellcar.job.machine import cpu_count
+from wellcar.base.console import warn
+from wellcar.base.errors import UserError
+from wellcar.base.machine import cpu_count
+from wellcar.data.images.arrays import Array, channels_first
+from wellcar.data.images.decode import Shape, UnreadableImage, decode, image_shape
 
 # Files that decode to more than this are decoded again in each epoch, so as not to fill the disk.
 MOST_KEPT_BYTES = 4 << 30

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from wellcar.data.cells import as_text
-from wellcar.data.file_kinds import is_array_file, is_image
-from wellcar.data.image_arrays import Array, channels_first, find_arrays, images_in, labels_in
-from wellcar.data.image_files import class_folders, path_tables
-from wellcar.data.names import find_column, listing
+from wellcar.base.errors import UserError
+from wellcar.data.images.arrays import Array, channels_first, find_arrays, images_in, labels_in
+from wellcar.data.images.files import class_folders, path_tables
+from wellcar.data.kinds import is_array_file, is_image
+from wellcar.data.tables.cells import as_text
+from wellcar.data.tables.names import find_column, listing
 from wellcar.job.channel import Channel
-from wellcar.job.errors import UserError
 from wellcar.tasks.image.settings import ImageSettings
 
 _PREDICT_ROWS = 64

@@ -10,14 +10,14 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from wellcar.data.image_arrays import Array
-from wellcar.data.images import UnreadableImage, decode, image_shape
-from wellcar.data.names import align, listing
-from wellcar.engine.arrays import Arrays
+from wellcar.base.console import say
+from wellcar.base.errors import UserError
+from wellcar.data.images.arrays import Array
+from wellcar.data.images.decode import UnreadableImage, decode, image_shape
+from wellcar.data.tables.names import align, listing
+from wellcar.engine.batches.arrays import Arrays
 from wellcar.engine.task import Loss
 from wellcar.job.channel import Channel
-from wellcar.job.console import say
-from wellcar.job.errors import UserError
 from wellcar.tasks.classifier import ClassifierTask, Indices
 from wellcar.tasks.image import backbone, pixels
 from wellcar.tasks.image.augment import augment

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 
 # For a base model whose tokenizer has no template. It is saved with a model that learned from chats.
 PLAIN_TEMPLATE = (

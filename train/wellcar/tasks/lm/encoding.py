@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from wellcar.data.corpus import corpus_files, holds_records, records, text_chunks
-from wellcar.data.names import listing
+from wellcar.base.console import warn
+from wellcar.base.errors import UserError
+from wellcar.data.tables.names import listing
+from wellcar.data.text.corpus import corpus_files, holds_records, records, text_chunks
 from wellcar.job.channel import Channel
-from wellcar.job.console import warn
-from wellcar.job.errors import UserError
 from wellcar.tasks.lm.chat import Span, conversation, render_replies
 from wellcar.tasks.lm.packing import Tokens
 

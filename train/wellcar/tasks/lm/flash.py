@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 
-from wellcar.job.errors import require
+from wellcar.base.errors import require
 
 _NAME, _TRIAL = "wellcar_packed", "wellcar_trial"
 # In torch 2.11 the kernel wants a key for each query head.

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from wellcar.data.corpus import corpus_files, holds_records, line_tables, records
-from wellcar.data.names import listing
+from wellcar.base.errors import UserError
+from wellcar.data.tables.names import listing
+from wellcar.data.text.corpus import corpus_files, holds_records, line_tables, records
 from wellcar.job.channel import Channel
-from wellcar.job.errors import UserError
 from wellcar.tasks.lm.chat import conversation, render
 from wellcar.tasks.lm.encoding import start_tokens
 

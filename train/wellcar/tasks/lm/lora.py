@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from wellcar.job.errors import UserError, require
+from wellcar.base.errors import UserError, require
 from wellcar.tasks.lm.settings import LanguageModelSettings
 
 

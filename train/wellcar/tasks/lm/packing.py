@@ -11,8 +11,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from wellcar.data.sequences import Sequences
-from wellcar.engine.batches import Tokenized
+from wellcar.data.text.sequences import Sequences
+from wellcar.engine.batches.dataset import Tokenized
 
 IGNORED = -100
 _WINDOW = 4096

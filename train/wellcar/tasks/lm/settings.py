@@ -2,7 +2,7 @@
 
 from pydantic import Field, model_validator
 
-from wellcar.job.settings import Settings
+from wellcar.settings.schema import Settings
 
 
 class LanguageModelSettings(Settings):

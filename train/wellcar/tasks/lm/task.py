@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from wellcar.data.names import align
-from wellcar.data.sequences import Sequences
+from wellcar.base.console import say, warn
+from wellcar.base.errors import UserError, require
+from wellcar.data.tables.names import align
+from wellcar.data.text.sequences import Sequences
 from wellcar.engine.device import AUTOCAST_TYPES, choose_precision
 from wellcar.engine.task import Loss, Metric
 from wellcar.job.channel import Channel
-from wellcar.job.console import say, warn
-from wellcar.job.errors import UserError, require
 from wellcar.tasks import huggingface
 from wellcar.tasks.lm import flash, generation, lora, packing
 from wellcar.tasks.lm.chat import PLAIN_TEMPLATE

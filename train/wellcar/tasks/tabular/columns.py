@@ -8,7 +8,9 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from wellcar.data.cells import (
+from wellcar.base.console import say
+from wellcar.base.errors import UserError
+from wellcar.data.tables.cells import (
     CURRENCIES,
     Flags,
     Floats,
@@ -20,11 +22,9 @@ from wellcar.data.cells import (
     is_number_type,
     without_missing,
 )
-from wellcar.data.dates import as_seconds, is_date, numbers_as_seconds
-from wellcar.data.names import listing
-from wellcar.data.origin import origin, place
-from wellcar.job.console import say
-from wellcar.job.errors import UserError
+from wellcar.data.tables.dates import as_seconds, is_date, numbers_as_seconds
+from wellcar.data.tables.names import listing
+from wellcar.data.tables.origin import origin, place
 
 FEW_VALUES = 20
 # Programs write the largest float for infinity, and its square would overflow.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from wellcar.data.cells import Floats
+from wellcar.data.tables.cells import Floats
 
 _CANDIDATES = 512
 _ROWS_FOR_A_QUANTILE = 250

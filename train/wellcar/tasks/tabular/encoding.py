@@ -11,14 +11,14 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from wellcar.data.cells import Flags, as_array, floats
-from wellcar.data.names import align, listing
-from wellcar.data.origin import origin, place
-from wellcar.data.tables import read_table
+from wellcar.base.console import warn
+from wellcar.base.errors import UserError
+from wellcar.data.tables.cells import Flags, as_array, floats
+from wellcar.data.tables.names import align, listing
+from wellcar.data.tables.origin import origin, place
+from wellcar.data.tables.reader import read_table
 from wellcar.data.threads import in_threads
 from wellcar.job.channel import Channel
-from wellcar.job.console import warn
-from wellcar.job.errors import UserError
 from wellcar.tasks.labels import check_labels, count_labels
 from wellcar.tasks.splits import hold_out
 from wellcar.tasks.tabular import features, spool

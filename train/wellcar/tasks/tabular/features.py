@@ -10,7 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wellcar.data.cells import WHOLE, Floats, as_numbers, as_text, floats, is_number_type, without_missing
+from wellcar.data.tables.cells import WHOLE, Floats, as_numbers, as_text, floats, is_number_type, without_missing
 from wellcar.tasks.tabular.edges import find_edges, find_peaks
 
 MAX_CATEGORIES = 10_000

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from wellcar.data.cells import Flags, Floats, as_array, as_text, find_unit, floats
-from wellcar.data.names import find_column, find_target, listing
-from wellcar.data.origin import origin
-from wellcar.data.tables import read_table
+from wellcar.base.console import say, warn
+from wellcar.base.errors import UserError
+from wellcar.data.tables.cells import Flags, Floats, as_array, as_text, find_unit, floats
+from wellcar.data.tables.names import find_column, find_target, listing
+from wellcar.data.tables.origin import origin
+from wellcar.data.tables.reader import read_table
 from wellcar.data.threads import in_threads
 from wellcar.job.channel import Channel
-from wellcar.job.console import say, warn
-from wellcar.job.errors import UserError
 from wellcar.tasks.labels import MAX_CLASSES, count_labels
 from wellcar.tasks.tabular import features, spool
 from wellcar.tasks.tabular.columns import CATEGORY, Kind, infer_kind

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from wellcar.data.settings import TableSettings
-from wellcar.job.settings import Settings
+from wellcar.data.tables.settings import TableSettings
+from wellcar.settings.schema import Settings
 from wellcar.tasks.supervised_settings import SupervisedSettings
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
 
 Columns = Mapping[str, npt.NDArray[Any]]
 

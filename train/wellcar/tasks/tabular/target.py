@@ -9,9 +9,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from wellcar.data.cells import as_numbers, find_unit, has_leading_zeros, without_missing
-from wellcar.data.names import listing, name_key
-from wellcar.job.errors import UserError
+from wellcar.base.errors import UserError
+from wellcar.data.tables.cells import as_numbers, find_unit, has_leading_zeros, without_missing
+from wellcar.data.tables.names import listing, name_key
 from wellcar.tasks.labels import MAX_CLASSES, NO_LABEL, encode_labels, fit_classes, label_key
 from wellcar.tasks.tabular.columns import FEW_VALUES, Kind, Spelling, parse_values, unreadable_numbers
 from wellcar.tasks.tabular.settings import TabularSettings

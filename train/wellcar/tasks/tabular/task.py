@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from wellcar.engine.arrays import Arrays
+from wellcar.engine.batches.arrays import Arrays
 from wellcar.engine.task import Loss, Metric, Task
 from wellcar.job.channel import Channel
 from wellcar.tasks import scores

@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from wellcar.data.settings import TableSettings
-from wellcar.job.settings import Settings
+from wellcar.data.tables.settings import TableSettings
+from wellcar.settings.schema import Settings
 from wellcar.tasks.supervised_settings import SupervisedSettings
 
 

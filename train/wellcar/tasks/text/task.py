@@ -12,18 +12,18 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from wellcar.data.cells import as_text
-from wellcar.data.corpus import line_tables
-from wellcar.data.file_kinds import is_plain_text
-from wellcar.data.names import align, find_column, find_target, listing
-from wellcar.data.prose import is_prose
-from wellcar.data.sequences import Sequences
-from wellcar.data.tables import read_table
-from wellcar.engine.batches import Tokenized
+from wellcar.base.console import say, warn
+from wellcar.base.errors import UserError
+from wellcar.data.kinds import is_plain_text
+from wellcar.data.tables.cells import as_text
+from wellcar.data.tables.names import align, find_column, find_target, listing
+from wellcar.data.tables.reader import read_table
+from wellcar.data.text.corpus import line_tables
+from wellcar.data.text.prose import is_prose
+from wellcar.data.text.sequences import Sequences
+from wellcar.engine.batches.dataset import Tokenized
 from wellcar.engine.task import Loss
 from wellcar.job.channel import Channel
-from wellcar.job.console import say, warn
-from wellcar.job.errors import UserError
 from wellcar.tasks import huggingface
 from wellcar.tasks.classifier import ClassifierTask, Indices
 from wellcar.tasks.labels import check_labels, count_labels, encode_labels

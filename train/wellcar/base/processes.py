@@ -1,0 +1,77 @@
+"""How our own processes start and end."""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+# transformers otherwise downloads and runs native code from the Hub, when a model first changes mode on a GPU.
+_HUB_KERNELS = "USE_HUB_KERNELS"
+_OFF = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    _HUB_KERNELS: "NO",
+}
+
+
+def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """Call it on the main thread: Linux ties the child to the thread that started it."""
+    if sys.platform == "linux":
+        prctl = ctypes.CDLL(None).prctl
+        options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    return subprocess.Popen(command, start_new_session=True, **options)
+
+
+def kill_group(process: "subprocess.Popen[bytes]") -> None:
+    """The process, and its data workers and whatever else it has started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    # A process that is stuck in a driver or on a mount cannot be killed, and must not keep the job alive.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(1)
+
+
+def import_quickly(*names: str) -> ModuleType:
+    """Returns the last module. Only for processes of our own: it changes how the garbage collector works.
+
+    Importing torch makes some million objects that live for ever. The collector walks them again and again, as they
+    are made and at exit, unless it is told to leave them alone.
+    """
+    gc.disable()
+    try:
+        return [importlib.import_module(name) for name in names][-1]
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def switch_off_telemetry() -> None:
+    for name, value in _OFF.items():
+        os.environ.setdefault(name, value)
+
+
+def hub_kernels_wanted() -> bool:
+    return os.environ.get(_HUB_KERNELS, "NO").upper() in ("1", "ON", "YES", "TRUE")
+
+
+@contextlib.contextmanager
+def no_hub_kernels_unasked() -> Iterator[None]:
+    """For building a model in the user's own process, whose variables are left as they were."""
+    if _HUB_KERNELS in os.environ:
+        yield
+        return
+    os.environ[_HUB_KERNELS] = "NO"
+    try:
+        yield
+    finally:
+        os.environ.pop(_HUB_KERNELS, None)

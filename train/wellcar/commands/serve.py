@@ -1,0 +1,59 @@
+"""`wellcar serve`: answer prediction requests over HTTP."""
+
+import os
+import socket
+from collections.abc import Sequence
+
+from wellcar.base import console
+from wellcar.base.errors import UserError
+from wellcar.commands.parser import MODEL_HELP, SETTINGS_HELP, Parser, workspace
+from wellcar.model.description import open_model
+from wellcar.platforms import hosting
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("serve", "Answer GET /ping and POST /invocations, as SageMaker expects.", SETTINGS_HELP)
+    parser.add_argument("model_dir", metavar="MODEL", nargs="?", help=f"{MODEL_HELP}. Default: the platform's")
+    parser.option("host", help="the address to listen on. Default: 127.0.0.1, or every address on a platform")
+    parser.option("port", type=int, default=hosting.port(os.environ), help="default: 8080")
+    parser.option("max_request_mb", type=float, default=hosting.max_request_mb(os.environ), help="default: 25")
+    options, values = parser.parse_with_settings(argv)
+    if not options.max_request_mb > 0:
+        parser.error("--max_request_mb must be above 0")
+    if not (location := options.model_dir or hosting.model_folder(os.environ)):
+        raise UserError("Name the model to serve, as in: wellcar serve outputs/latest/model")
+    host = options.host or ("127.0.0.1" if options.model_dir else "0.0.0.0")
+    with workspace() as scratch, _bind(host, options.port) as listener:
+        saved = open_model(location, scratch)
+        import uvicorn
+
+        from wellcar.model.inference import check_predicts
+        from wellcar.model.restore import restore
+        from wellcar.model.server import application
+
+        model = restore(saved, scratch, values)
+        check_predicts(model)
+        config = uvicorn.Config(
+            application(model, options.max_request_mb),
+            log_level="warning",
+            # Above a load balancer's idle time, or it would now and then reuse a connection that is being closed.
+            timeout_keep_alive=75,
+            # SageMaker kills a server 30 s after SIGTERM.
+            timeout_graceful_shutdown=25,
+        )
+        listener.listen()
+        console.say(f"Serving {location} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        uvicorn.Server(config).run([listener])
+    return 0
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port is known at once."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
+    return listener

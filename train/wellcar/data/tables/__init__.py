@@ -1,0 +1,1 @@
+"""Read tables, in any of the formats that people save them in."""

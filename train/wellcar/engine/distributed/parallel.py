@@ -1,0 +1,162 @@
+"""A model across ranks: copied (DDP) or sharded (FSDP2), and whole again when it is saved or loaded."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from wellcar.base.errors import UserError
+from wellcar.engine.batches.dataset import MicroBatch
+from wellcar.engine.device import choose_precision, evaluating
+from wellcar.engine.distributed import sharding
+from wellcar.engine.distributed.batch_norm import SharedBatchNorm, is_batch_norm
+from wellcar.engine.distributed.replicas import Replicas
+from wellcar.engine.distributed.world import World
+from wellcar.engine.nests import map_tensors
+from wellcar.engine.optimizers import fit_state
+from wellcar.engine.task import Loss, Task
+
+
+def task_loss(task: Task, model: nn.Module, batch: Any) -> Loss:
+    result = task.loss(model, batch)
+    loss = result if isinstance(result, Loss) else Loss(result)
+    if not isinstance(loss.value, torch.Tensor) or loss.value.numel() != 1:
+        got = f"shape {list(loss.value.shape)}" if isinstance(loss.value, torch.Tensor) else type(loss.value).__name__
+        raise UserError(f"The loss must be a tensor of one number, the batch's mean, or a wellcar.Loss. Got {got}.")
+    return loss._replace(value=loss.value.reshape(())) if loss.value.ndim else loss
+
+
+class _Objective(nn.Module):
+    """What DDP and FSDP wrap. The task thus sees its own model, and weights keep their own names."""
+
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        super().__init__()
+        self.task, self.model = task, model
+
+    def forward(self, batch: Any, training: bool) -> tuple[Any, ...]:
+        loss = task_loss(self.task, self.model, batch)
+        # DDP would wait for the gradient of anything else that is returned.
+        return (loss.value, loss.count) if training else tuple(loss)
+
+
+class Parallel:
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        world: World,
+        *,
+        share_norms: bool = False,
+        tables: tuple[nn.Module, nn.Module] | None = None,
+    ) -> None:
+        """With `share_norms`, batch norm sees all ranks' samples. `tables` are layers to shard by themselves."""
+        self.task, self.model, self.world = task, model, world
+        self.precision = choose_precision(task.settings.precision, world.device)
+        self.sharded = world.size > 1 and task.settings.strategy != "ddp"
+        self.blocks = list(sharding.blocks(model)) if self.sharded else []
+        self.replicas: Replicas | None = None
+        self._objective, self._share_norms = _Objective(task, model), share_norms
+        self.ranks_meet = world.size > 1
+        """Whether they may meet inside the model. They then take equally many micro-batches, and retry none."""
+        self.outside: list[nn.Parameter] = []
+        """What the optimizer trains beside the model, such as a loss's own parameters."""
+        if task.settings.channels_last:
+            if self.sharded:
+                raise UserError(
+                    f"channels_last does not work with strategy {task.settings.strategy}, "
+                    "which shards only contiguous weights."
+                )
+            # Module.to would refuse a model that also has weights of five dimensions.
+            for parameter in model.parameters():
+                if parameter.ndim == 4:
+                    parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        if self.sharded:
+            sharding.shard(self._objective, task.settings, world, tables)
+        else:
+            model.to(world.device)
+
+    def train_with(self, optimizer: torch.optim.Optimizer) -> None:
+        """From here on, whatever the optimizer trains is kept equal on all ranks, in the model or not."""
+        inside = set(self.model.parameters())
+        held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        self.outside = [parameter for parameter in held if parameter not in inside and parameter.requires_grad]
+        if self.sharded and self.outside:
+            raise UserError(
+                "The optimizer has parameters that are not in the model, and strategy "
+                f"{self.task.settings.strategy} would train them apart on each rank. Put them in the model, or use ddp."
+            )
+        if self.world.size > 1 and not self.sharded:
+            for parameter in self.outside:
+                parameter.data = parameter.data.to(self.world.device)
+            self.replicas = Replicas(self._objective, self.outside, self.world.device)
+
+    def loss(self, micro_batch: MicroBatch, training: bool) -> Loss:
+        if not (self.sharded or (training and self.world.size > 1)):
+            return task_loss(self.task, self.model, micro_batch.batch)
+        wrapped = self.replicas.ddp if self.replicas else self._objective
+        with SharedBatchNorm(micro_batch.size) if self._share_norms and training else contextlib.nullcontext():
+            return Loss(*wrapped(micro_batch.batch, training))
+
+    def gradients(self) -> list[torch.Tensor]:
+        """This rank's own part of each gradient."""
+        parameters = (*self.model.parameters(), *self.outside)
+        gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        return [gradient.to_local() for gradient in gradients] if self.sharded else gradients
+
+    def own_statistics(self) -> dict[str, torch.Tensor]:
+        """Batch norm's, which differ between ranks until the model is scored. Rank 0's are among the weights."""
+        if self.world.is_main:
+            return {}
+        norms = {name: module for name, module in self.model.named_modules() if is_batch_norm(module)}
+        return {key: buffer for name, norm in norms.items() for key, buffer in norm.named_buffers(name, recurse=False)}
+
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Evaluation mode, with rank 0's batch-norm statistics, which are the ones that are saved."""
+        if self.world.size > 1:
+            for buffer in self.model.buffers():
+                buffer.copy_(self.world.broadcast_tensor(buffer))
+        with evaluating(self.model):
+            yield
+
+    def load_weights(self, weights: Mapping[str, Any] | None) -> None:
+        """`weights` are whole, and on rank 0 alone."""
+        current = self.model.state_dict()
+        self.model.load_state_dict(
+            {name: self._receive(value, current.get(name)) for name, value in self._outline(weights).items()}
+        )
+
+    def load_optimizer(self, optimizer: torch.optim.Optimizer, saved: Mapping[str, Any] | None) -> None:
+        outline = self._outline(saved)
+        parameters = dict(enumerate(parameter for group in optimizer.param_groups for parameter in group["params"]))
+        # Some optimizers also keep state under a name.
+        state = {index: self._receive(entry, parameters.get(index)) for index, entry in outline["state"].items()}
+        # Whether the step is fused depends on this machine, not on the one that saved it.
+        groups = [
+            {**self._receive(old, None), **{key: new[key] for key in ("fused", "foreach") if key in new}}
+            for old, new in zip(outline["param_groups"], optimizer.param_groups, strict=True)
+        ]
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
+        fit_state(optimizer)
+
+    def _outline(self, nest: Any) -> Any:
+        """On rank 0 the nest itself; on the others, the same with only the shapes of its tensors."""
+        if self.world.size == 1:
+            return nest
+        shapes = self.world.broadcast(map_tensors(nest, lambda tensor: tensor.to("meta")))
+        return nest if self.world.is_main else shapes
+
+    def _receive(self, outline: Any, like: Any) -> Any:
+        """Send rank 0's tensors one at a time, so that a sharded rank never holds more than one whole."""
+
+        def receive(tensor: torch.Tensor) -> torch.Tensor:
+            whole = self.world.broadcast_tensor(tensor)
+            if not hasattr(like, "device_mesh") or like.shape != whole.shape:
+                return whole
+            from torch.distributed.tensor import distribute_tensor
+
+            return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+        return outline if self.world.size == 1 else map_tensors(outline, receive)

@@ -1,0 +1,90 @@
+"""A job's fingerprint: its data, the user's code and the settings that affect the result."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from wellcar.base.errors import UserError
+from wellcar.job.channel import Channel
+
+# Changing any of these, or what is hashed, orphans every stored checkpoint.
+_WHOLE_BYTES = 512 << 20
+_WHOLE_FILES = 20_000
+_SAMPLED_FILES = 256
+_SAMPLES = 1024
+_SAMPLE_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Identity:
+    settings: Mapping[str, Any]
+    """Only those that were given, so that a setting added in a later release changes no fingerprint."""
+    data: Mapping[str, str]
+    code: str = ""
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
+
+    def to_json(self) -> str:
+        parts = {"settings": self.settings, "data": self.data, "code": self.code}
+        return json.dumps(parts, sort_keys=True, default=str)
+
+    def differences(self, stored: str) -> list[str]:
+        """How this job differs from the one that `to_json` stored."""
+        mine, other = json.loads(self.to_json()), json.loads(stored)
+        found = [
+            f"{name} is {mine['settings'].get(name, 'not given')} (was {other['settings'].get(name, 'not given')})"
+            for name in _unequal(mine["settings"], other["settings"])
+        ]
+        found += [f"the {name} data differs" for name in _unequal(mine["data"], other["data"])]
+        return [*found, "the code differs"] if mine["code"] != other["code"] else found
+
+
+def digest_channel(channel: Channel) -> str:
+    """Ordinary data is hashed whole; huge data by names, sizes and samples. Never by time, which downloads change."""
+    try:
+        files = channel.files()
+        sizes = [file.stat().st_size for file in files]
+        whole = sum(sizes) <= _WHOLE_BYTES and len(files) <= _WHOLE_FILES
+        stride = 1 if whole else -(-len(files) // _SAMPLED_FILES)
+        digest = hashlib.sha256()
+        for index, (file, size) in enumerate(zip(files, sizes, strict=True)):
+            # A lone file is the same data whether the channel is that file or the folder around it.
+            name = file.relative_to(channel.path).as_posix() if len(files) > 1 else ""
+            digest.update(json.dumps([name, size]).encode())
+            if whole:
+                digest.update(_digest_file(file))
+            elif index % stride == 0:
+                digest.update(_sample_file(file, size, _SAMPLES * stride // len(files)))
+    except OSError as error:
+        raise UserError(f"Channel {channel.name}: cannot read {error.filename}: {error.strerror}.") from None
+    return digest.hexdigest()[:16]
+
+
+def digest_code(files: Iterable[Path]) -> str:
+    # Git on Windows changes line endings, which changes no result.
+    parts = sorted(hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).digest() for file in files)
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def _digest_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _sample_file(path: Path, size: int, samples: int) -> bytes:
+    digest = hashlib.sha256()
+    last = max(0, size - _SAMPLE_BYTES)
+    with path.open("rb") as file:
+        for offset in sorted({last * index // (samples - 1) for index in range(samples)}):
+            file.seek(offset)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.digest()
+
+
+def _unequal(mine: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    return sorted(name for name in {*mine, *other} if mine.get(name) != other.get(name))

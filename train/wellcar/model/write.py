@@ -1,0 +1,119 @@
+"""Write a model folder, which is an MLflow model too. `model.json` goes last, so a folder that has it is whole."""
+
+import json
+import platform
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch import nn
+
+from wellcar import __version__
+from wellcar.base.errors import UserError
+from wellcar.base.secrets import is_secret, redact
+from wellcar.engine.task import Task
+from wellcar.job.code import keep_task
+from wellcar.model.description import DESCRIPTION, FORMAT_VERSION, MLMODEL, WEIGHTS
+from wellcar.model.requirements import requirements
+from wellcar.settings.schema import Settings, affects_result
+from wellcar.tasks.catalogue import task_file
+
+TASK_CODE = "task"
+_TYPES = ("any", "string", "double", "float", "long", "integer", "boolean", "binary", "datetime")
+_PACKAGE = Path(__file__).parents[1]
+
+
+def write_model(
+    folder: Path,
+    task: Task,
+    model: nn.Module,
+    weights: Mapping[str, torch.Tensor],
+    metrics: Mapping[str, float],
+    complete: bool,
+) -> None:
+    """`model` holds `weights`. A model from the library Trainer has no task name, and is only its weights."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in (DESCRIPTION, MLMODEL):
+        (folder / name).unlink(missing_ok=True)
+    with (folder / WEIGHTS).open("wb") as file:
+        torch.save(dict(weights), file)
+    task.export(model, folder)
+    settings = task.settings.model_dump(mode="json")
+    description: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "wellcar_version": __version__,
+        "complete": complete,
+        "task": settings["task"] and _keep_code(task, folder),
+        "model_class": type(model).__name__,
+        "settings": redact({name: value for name, value in settings.items() if _kept(name, task.settings)}),
+        "metrics": dict(metrics),
+        "classes": task.state.get("classes") if isinstance(task.state, dict) else None,
+        "preprocessing": task.state,
+    }
+    if settings["task"] and type(task).predict is not Task.predict:
+        write_mlflow_model(folder, task, folder / TASK_CODE)
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
+
+
+def _kept(setting: str, settings: Settings) -> bool:
+    if setting == "task" or (is_secret(setting) and setting not in settings.model_fields_set):
+        return False  # A secret's default comes back with the task's code.
+    return affects_result(setting) or setting in ("epochs", "max_steps")
+
+
+def _keep_code(task: Task, folder: Path) -> str:
+    """Copy a user's task into the folder, and return its name as seen from there."""
+    file, name = task_file(task.settings.task), str(task.settings.task).rpartition(":")[2]
+    if file is None:
+        return name
+    return f"{TASK_CODE}/{keep_task(file, name, task.settings, task.channels, folder / TASK_CODE)}:{name}"
+
+
+def write_mlflow_model(folder: Path, task: Task, task_code: Path) -> None:
+    _write_code(folder / "code")
+    pins, python = requirements(task.settings.task, task_code), platform.python_version()
+    (folder / "requirements.txt").write_text("".join(f"{pin}\n" for pin in pins))
+    _write_yaml(
+        folder / "python_env.yaml",
+        {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]},
+    )
+    # AzureML builds a deployment's environment from this one.
+    _write_yaml(
+        folder / "conda.yaml",
+        {"name": "model", "channels": ["conda-forge"], "dependencies": [f"python={python}", "pip", {"pip": pins}]},
+    )
+    flavor = {
+        "loader_module": "wellcar_loader",
+        "code": "code",
+        "python_version": python,
+        "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
+    }
+    description: dict[str, Any] = {"flavors": {"python_function": flavor}}
+    if signature := task.signature():
+        description["signature"] = {"inputs": _schema(signature[0]), "outputs": _schema(signature[1])}
+    _write_yaml(folder / MLMODEL, description)
+
+
+def _write_code(folder: Path) -> None:
+    """As one zip, because each file is a request of its own to a tracker or a cloud mount."""
+    folder.mkdir(exist_ok=True)
+    shutil.copyfile(Path(__file__).with_name("mlflow_loader.py"), folder / "wellcar_loader.py")
+    with zipfile.ZipFile(folder / "wellcar.zip", "w") as archive:
+        for file in sorted(_PACKAGE.rglob("*.py")):
+            member = zipfile.ZipInfo(file.relative_to(_PACKAGE.parent).as_posix())
+            archive.writestr(member, file.read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
+
+
+def _schema(columns: Mapping[str, str]) -> str | None:
+    if unknown := sorted(set(columns.values()) - set(_TYPES)):
+        raise UserError(f"The task's signature() has the type {unknown[0]!r}. Use one of {', '.join(_TYPES)}.")
+    specs = [{"type": kind, "name": name, "required": True} for name, kind in columns.items()]
+    return json.dumps(specs) if specs else None
+
+
+def _write_yaml(file: Path, content: Mapping[str, Any]) -> None:
+    file.write_text(yaml.safe_dump(dict(content)))

@@ -1,0 +1,71 @@
+"""Put the `## name ##: value` lines that a script prints into the journal."""
+
+import json
+import math
+import re
+import time
+from collections import deque
+
+from wellcar.base.secrets import scrub
+from wellcar.journal.events import Event
+from wellcar.journal.reader import tail
+from wellcar.journal.writer import Journal, event
+
+# Anywhere in a line, as for SageMaker's regexes, so that a logger's prefix does no harm.
+_LINE = re.compile(r"## ([^#\r\n]{1,250}?) ##: *(?:tensor\()?([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+# A script may print a value first, and log it next.
+_HOLD_SECONDS = 2
+
+
+class PrintedMetrics:
+    """A name that the script also logs, through wellcar or MLflow, is not taken from its lines a second time."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._offset = journal, 0
+        self._held: deque[tuple[float, Event]] = deque()
+        self._logged: set[str] = set()
+        self._next_step: dict[str, int] = {}
+        self._latest: dict[str, float] = {}
+
+    def see(self, text: str) -> None:
+        for name, number in _LINE.findall(text):
+            if name.strip() and math.isfinite(value := float(number)):
+                point = event("metrics", scope="user", printed=True, values={scrub(name.strip()): value})
+                self._held.append((time.monotonic(), point))
+
+    def publish(self, hold: float = _HOLD_SECONDS) -> None:
+        due = time.monotonic() - hold
+        if not self._held or self._held[0][0] > due:
+            return
+        self._catch_up()
+        points = []
+        while self._held and self._held[0][0] <= due:
+            point = self._held.popleft()[1]
+            (name,) = point["values"]
+            if name not in self._logged:
+                step = self._next_step.get(name, 0)
+                points.append(point | {"step": step})
+                self._next_step[name] = step + 1
+        if points:
+            self._journal.extend(points)
+
+    def finish(self) -> None:
+        """metrics.json gets each metric's last value, unless the script has written that file itself."""
+        self.publish(hold=0)
+        self._catch_up()
+        path = self._journal.path.with_name("metrics.json")
+        if not path.exists():
+            path.write_text(json.dumps(self._latest, indent=1) + "\n")
+        self._journal.artifact(path)
+
+    def _catch_up(self) -> None:
+        """A restarted script's lines go on from the steps of its earlier attempts."""
+        for item, offset in tail(self._journal.path, self._offset):
+            self._offset = offset
+            if item["kind"] == "start":
+                self._logged.clear()
+            elif item["kind"] == "metrics" and item["scope"] != "system":
+                self._latest |= item["values"] if item["scope"] != "step" else {}
+                self._logged |= set() if item.get("printed") else item["values"].keys()
+                for name in item["values"]:
+                    self._next_step[name] = max(self._next_step.get(name, 0), item["step"] + 1)

@@ -1,0 +1,181 @@
+"""In a worker: run the script, pass on its output and our signals, and say how it ended."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import selectors
+import signal
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from wellcar.base import machine
+from wellcar.base.errors import UserError
+from wellcar.base.heartbeat import Heartbeat, Phase
+from wellcar.base.processes import spawn
+from wellcar.base.secrets import scrub
+from wellcar.job.job import Job
+from wellcar.journal.events import FILE_NAME
+from wellcar.journal.writer import Journal
+from wellcar.script.ending import Ending, explain_ending
+from wellcar.script.launch import Launch
+from wellcar.script.mlflow_target import mlflow_variables, spare_artifacts
+from wellcar.script.printed import PrintedMetrics
+from wellcar.settings.arguments import read_words
+from wellcar.supervisor.outcome import Outcome
+from wellcar.tracking.user_log import JOURNAL_VARIABLE
+
+_LONGEST_LINE = 1 << 16
+_KEPT_LINES = 500
+_KEPT_CHARACTERS = 2000
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_POLL = 0.1
+# A script may be saving at any moment, so a stop gives it the whole of its time.
+_PHASE = Phase.SAVING
+# After the script has exited, this is how long its background processes may keep its pipes busy.
+_DRAIN_SECONDS = 2
+
+
+class Stream:
+    def __init__(self, descriptor: int, listener: Callable[[str], None] | None) -> None:
+        self._descriptor, self._listener = descriptor, listener
+        self._line, self._shown = b"", 0
+        self._tail: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._spoke = False
+
+    def take(self, data: bytes) -> None:
+        """Whole lines go out together, so that those of several ranks do not mix and no secret is cut in two."""
+        self._spoke, self._line = True, self._line + data
+        end = max(self._line.rfind(b"\n"), self._line.rfind(b"\r")) + 1
+        self._pass(end or (len(self._line) if len(self._line) > _LONGEST_LINE else 0))
+
+    def flush(self) -> None:
+        """Show a line that is not finished, such as a progress bar."""
+        self._write(self._line[self._shown :])
+        self._shown = len(self._line)
+
+    def close(self) -> None:
+        if self._line:
+            self.take(b"\n")
+
+    def spoke(self) -> bool:
+        """Since the last call."""
+        spoke, self._spoke = self._spoke, False
+        return spoke
+
+    def tail(self) -> list[str]:
+        return [scrub(line) for line in self._tail]
+
+    def _pass(self, end: int) -> None:
+        if not end:
+            return
+        whole, self._line = self._line[:end], self._line[end:]
+        self._write(whole[self._shown :])
+        self._shown = 0
+        text = _COLOUR.sub("", whole.decode(errors="replace")).replace("\r\n", "\n")
+        if self._listener:
+            self._listener(text)
+        # A progress bar's states, which end in a carriage return, would crowd out the rest.
+        self._tail.extend(line.rpartition("\r")[2][:_KEPT_CHARACTERS] for line in text.split("\n")[:-1])
+
+    def _write(self, data: bytes) -> None:
+        data = data and scrub(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        with contextlib.suppress(OSError):  # A reader that has gone away is no reason to lose a job.
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+
+
+def run_script(heartbeat: Heartbeat, job: Job, launch: Launch) -> Outcome:
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: signals.append(number))
+    heartbeat.beat(_PHASE)
+    read_words(job.settings.script_args)  # For the secrets among them.
+    journal = Journal(job.folders.output / FILE_NAME)
+    printed = PrintedMetrics(journal) if os.environ["RANK"] == "0" else None
+    out, err = (Stream(descriptor, printed.see if printed else None) for descriptor in (1, 2))
+    oom_kills = machine.oom_kills()
+    with _started(launch, _environment(job, launch, journal, is_main=printed is not None)) as process:
+        for _ in _follow(process, (out, err), signals, is_python=str(job.settings.script).endswith(".py")):
+            if out.spoke() | err.spoke():
+                heartbeat.beat(_PHASE)
+            if printed:
+                printed.publish()
+    name = Path(str(job.settings.script)).name
+    who = name if os.environ["WORLD_SIZE"] == "1" else f"{name} (rank {os.environ['RANK']})"
+    ending = Ending(who, process.returncode, signals[0] if signals else 0, out.tail(), err.tail(), oom_kills)
+    outcome = explain_ending(ending)
+    if printed:
+        printed.finish()
+        for folder in spare_artifacts(job.folders.output):
+            journal.artifact(folder)
+        if outcome.status != "failed" and any(job.folders.model.iterdir()):
+            journal.artifact(job.folders.model, "model")
+    return _with_own_message(outcome, launch.failure)
+
+
+def _environment(job: Job, launch: Launch, journal: Journal, is_main: bool) -> dict[str, str]:
+    variables = {
+        **os.environ,
+        **launch.variables,
+        **mlflow_variables(job, journal.path if is_main else None),
+        JOURNAL_VARIABLE: str(journal.path) if job.cluster.is_main else None,
+    }
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+@contextlib.contextmanager
+def _started(launch: Launch, environ: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
+    try:
+        process = spawn(launch.command, cwd=launch.folder, env=environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    except OSError as error:
+        raise UserError(f"Cannot start {launch.command[0]}: {error.strerror}. Check the script's first line.") from None
+    # Its input ends when this process does, even by SIGKILL. It then ends all that the script has started.
+    guard = ["/bin/sh", "-c", f"read _; kill -s KILL -- -{process.pid} 2>/dev/null"]
+    with subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True):
+        yield process
+
+
+def _follow(
+    process: "subprocess.Popen[bytes]", streams: tuple[Stream, Stream], signals: list[int], is_python: bool
+) -> Iterator[None]:
+    """Yield again and again, until the script is over and its output has been passed on."""
+    forwarded, exited = False, 0.0
+    with selectors.DefaultSelector() as pipes:
+        for pipe, stream in zip((process.stdout, process.stderr), streams, strict=True):
+            assert pipe
+            pipes.register(pipe, selectors.EVENT_READ, stream)
+        while True:
+            if signals and not forwarded:
+                forwarded = True
+                # A shell passes no signal on, while a Python program's data workers must outlive its last save.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    (os.kill if is_python else os.killpg)(process.pid, signals[0])
+            over = process.poll() is not None
+            ready = pipes.select(_POLL)
+            for key, _ in ready:
+                if data := os.read(key.fd, 1 << 16):
+                    key.data.take(data)
+                else:
+                    pipes.unregister(key.fileobj)
+            for stream in set(streams) - {key.data for key, _ in ready}:
+                stream.flush()
+            yield
+            # The shell dies of the signal at once, while what it started is still saving.
+            if over and not (forwarded and not is_python and pipes.get_map()):
+                exited = exited or time.monotonic()
+                if not ready or time.monotonic() - exited > _DRAIN_SECONDS:
+                    break
+    for stream in streams:
+        stream.close()
+
+
+def _with_own_message(outcome: Outcome, failure: Path) -> Outcome:
+    if outcome.status != "failed" or not failure.is_file():
+        return outcome
+    first, _, rest = failure.read_text(errors="replace")[:8000].strip().partition("\n")
+    details = "\n".join(filter(None, (rest, outcome.message, outcome.details)))
+    return dataclasses.replace(outcome, message=first[:1000], details=details) if first else outcome

@@ -1,0 +1,82 @@
+"""Where a job writes, and the check that it can."""
+
+import contextlib
+import os
+import re
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from wellcar.base.errors import UserError
+from wellcar.job.channel import Channel
+from wellcar.job.job import Folders
+from wellcar.staging.request import LOCAL_RUNS, Request
+from wellcar.storage.s3 import is_s3
+
+
+def choose_folders(request: Request, name: str, channels: Mapping[str, Channel]) -> Folders:
+    settings, platform = request.settings, request.platform
+    output = local_folder("output_dir", settings.output_dir) or platform.output
+    runs = None if output else LOCAL_RUNS.absolute()
+    output = output or LOCAL_RUNS.absolute() / re.sub(r"[^\w-]+", "-", name).lstrip("-")[-100:]
+    model = local_folder("model_dir", settings.model_dir) or platform.model or output / "model"
+    checkpoints = checkpoint_location(settings.checkpoint_dir) or str(platform.checkpoints or output / "checkpoints")
+    if platform.trial and platform.job_name:
+        # A tuner's trials can share a prefix and a fingerprint: it may draw a value twice, or vary only `epochs`.
+        checkpoints = f"{checkpoints.rstrip('/')}/{platform.job_name}"
+    for channel in channels.values():
+        for folder in (output, model, Path(checkpoints)):
+            if channel.name in ("train", "validation", "test") and folder.is_relative_to(channel.path):
+                raise UserError(
+                    f"{folder} is inside channel {channel.name}, so the job would read its own output as data. "
+                    "Name the data file itself, or set output_dir to a folder outside it."
+                )
+    if "init_from" in channels and channels["init_from"].path.resolve() in (model.resolve(), output.resolve()):
+        raise UserError(
+            f"The job would write over {model}, which it starts from. Give another output_dir or model_dir."
+        )
+    return Folders(output, model, checkpoints, runs)
+
+
+def local_folder(setting: str, value: str | os.PathLike[str] | None) -> Path | None:
+    if value and re.match(r"[a-z][a-z0-9+]+://", str(value)):
+        raise UserError(f"{setting} is {value}, but it must be a folder on this machine or on a mount.")
+    return Path(value).expanduser().absolute() if value else None
+
+
+def checkpoint_location(value: str | None) -> str | None:
+    return value if not value or is_s3(value) else str(local_folder("checkpoint_dir", value))
+
+
+def check_writable(setting: str, folder: Path) -> None:
+    probe = folder / f".{uuid.uuid4().hex}.sagemaker-ignore"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder} as user {os.getuid()}: {error.strerror}. "
+            f"Make it writable, or set {setting} to a folder that is."
+        ) from error
+
+
+def past_latest(path: Path) -> Path:
+    """`latest` moves with every job, so a path through it is settled once."""
+    link = LOCAL_RUNS.absolute() / "latest"
+    return link.resolve() / path.relative_to(link) if path.is_relative_to(link) else path
+
+
+def reads_latest(request: Request) -> bool:
+    """Whether the request may name a place through `latest`, which must then stay until the job has finished."""
+    places = [Path(str(value)) for value in request.values.values()]
+    places += [Path(source.location) for source in request.sources.values()]
+    return any("latest" in place.parts or place.absolute() == LOCAL_RUNS.absolute() for place in places)
+
+
+def point_latest(runs: Path, output: Path) -> None:
+    link = runs / "latest"
+    with contextlib.suppress(OSError):  # Some mounts have no links.
+        if link.is_symlink():
+            link.unlink()
+        link.symlink_to(output.name)

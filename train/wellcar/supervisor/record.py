@@ -1,0 +1,192 @@
+"""Open a run's journal, continuing the one that is kept with its checkpoints, and close it with a true status."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import platform as python
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from wellcar import __version__
+from wellcar.base import console
+from wellcar.base.errors import UserError
+from wellcar.job.fingerprint import Identity
+from wellcar.journal.events import FILE_NAME, FORMAT_VERSION, Event
+from wellcar.journal.facts import Facts
+from wellcar.journal.reader import tail
+from wellcar.journal.writer import Journal
+from wellcar.platforms.platform import Platform
+from wellcar.report.page import write_report
+from wellcar.settings.schema import Settings
+from wellcar.storage.checkpoint_folder import restore_segments, save_segments
+from wellcar.storage.store import Store, read_bytes, write_bytes
+from wellcar.supervisor.outcome import Outcome
+from wellcar.tracking.relay.plan import plan_tracking
+from wellcar.tracking.relay.relay import Relay
+
+_IDENTITY = "job.json"
+_MOST_COMPARED = 20
+
+
+class FolderInUse(UserError):
+    """The folder is another job's, so not even a failure file may be written there."""
+
+
+class Record:
+    def __init__(self, output: Path, store: Store | None, settings: Settings) -> None:
+        """`store` is this job's own subfolder of the checkpoint folder."""
+        self.journal = Journal(output / FILE_NAME)
+        self._output, self._store, self._settings = output, store, settings
+        self._relay: Relay | None = None
+        self._before = Facts()
+        self._lock = _lock(output)
+
+    def open(
+        self,
+        name: str,
+        identity: Identity,
+        platform: Platform,
+        mlflow_store: Path | None,
+        live: Mapping[str, object] | None = None,
+    ) -> None:
+        plan = plan_tracking(
+            self._settings, offered=platform.trackers, trial=platform.trial, output=self._output, store=mlflow_store
+        )
+        try:
+            earlier = self._continue(identity, platform.job_name)
+            self._before.read(self.journal.path)
+            self.journal.append(
+                "start",
+                format_version=FORMAT_VERSION,
+                run=earlier[0]["run"] if earlier else uuid.uuid4().hex,
+                attempt=len(earlier) + 1,
+                name=name,
+                fingerprint=identity.fingerprint,
+                platform=platform.name,
+                tracking=plan,
+            )
+            tags = {"platform": platform.name, "wellcar": __version__, "python": python.python_version()}
+            self.journal.append("tags", values={**tags, **platform.tags})
+            if self._store:
+                # So that even a job that is killed before its first checkpoint comes back to the same run.
+                save_segments(self.journal.path, self._store)
+        except OSError as error:
+            raise UserError(
+                f"Cannot use {error.filename}: {error.strerror}. Make it writable, or give another checkpoint_dir."
+            ) from error
+        self._relay = Relay(self.journal.path, plan, self._settings, live or {})
+
+    def close(self, outcome: Outcome) -> None:
+        """Nothing that goes wrong here changes the outcome."""
+        if self._relay:
+            with _warning_only("the journal"):
+                ending = Outcome() if self._stays_finished(outcome) else outcome
+                self.journal.append("status", status=ending.status, message=console.safe(ending.message))
+                if self._store:
+                    save_segments(self.journal.path, self._store)
+            with _warning_only("the report"):
+                write_report(self._output)
+
+    def deliver(self, seconds: float | None = None) -> None:
+        """After `close`, wait for the trackers: for `seconds`, or else as long as the settings allow."""
+        if self._relay:
+            self._relay.finish(None if seconds is None else min(seconds, self._settings.tracking_timeout))
+
+    def release(self) -> None:
+        """Let another job have the output folder."""
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # Data workers that were forked hold the descriptor too.
+        os.close(self._lock)
+
+    def _stays_finished(self, outcome: Outcome) -> bool:
+        """A request that is refused before it begins, as one for fewer epochs is, takes nothing from a finished run."""
+        begun, status = self._before.begin, self._before.status
+        if outcome.code != UserError.exit_code or not (begun and status and status["status"] == "finished"):
+            return False
+        return all(item["kind"] != "begin" for item, _ in tail(self.journal.path, self._before.offset))
+
+    def _continue(self, identity: Identity, job_name: str | None) -> list[Event]:
+        """Put this run's history in place, and return its `start` events. Another run's journal is set aside."""
+        path, restored = self.journal.path, self._output / f".{FILE_NAME}"
+        restored.write_bytes(b"")
+        if store := self._store:
+            if self._settings.fresh:
+                start_over(store, job_name)
+            if _IDENTITY not in store.names():
+                write_bytes(store, _IDENTITY, identity.to_json().encode())
+            restore_segments(store, restored)
+        if path.exists() and not (restored.stat().st_size and _starts_with(path, restored)):
+            run = next((item["run"] for item in _starts(path)), "unknown")
+            (self._output / "earlier").mkdir(exist_ok=True)
+            _move(path, self._output / "earlier" / f"journal-{run}-{int(path.stat().st_mtime)}.jsonl")
+            for name in ("metrics.json", "model_summary.txt", "report.html"):
+                (self._output / name).unlink(missing_ok=True)
+        if not path.exists():
+            _move(restored, path)
+        restored.unlink(missing_ok=True)
+        starts = _starts(path)
+        if any(start["format_version"] > FORMAT_VERSION for start in starts):
+            raise UserError(f"{path} is from a newer wellcar. Upgrade, or start over with --fresh.")
+        return starts
+
+
+def start_over(store: Store, job_name: str | None = None) -> None:
+    """Empty a job's store, once for each platform job: a pre-empted one is restarted with the same name and flags."""
+    mark = job_name and f"fresh-{hashlib.sha256(job_name.encode()).hexdigest()[:16]}"
+    if mark not in (names := store.names()):
+        for name in names:
+            store.delete(name)
+        if mark:
+            write_bytes(store, mark, b"")
+
+
+def say_what_differs(identity: Identity, roots: Iterable[Store]) -> None:
+    """If this job is new, but others have checkpoints in `roots`, name how it differs from the nearest."""
+    found = []
+    with contextlib.suppress(OSError):
+        for root in roots:
+            names = root.names()
+            if identity.fingerprint in names:
+                return
+            for name in names[:_MOST_COMPARED]:
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    found.append(identity.differences(read_bytes(root.child(name), _IDENTITY).decode()))
+    if found:
+        nearest = min(found, key=len)
+        console.say(f"This is a new job, so it starts fresh: {', '.join(nearest)}. Other checkpoints stay.")
+
+
+def _starts(journal: Path) -> list[Event]:
+    return [item for item, _ in tail(journal) if item["kind"] == "start"]
+
+
+def _starts_with(path: Path, prefix: Path) -> bool:
+    with path.open("rb") as whole, prefix.open("rb") as part:
+        return all(whole.read(len(block)) == block for block in iter(lambda: part.read(1 << 20), b""))
+
+
+def _move(source: Path, target: Path) -> None:
+    shutil.move(source, target, copy_function=shutil.copyfile)
+
+
+def _lock(output: Path) -> int:
+    descriptor = os.open(output, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise FolderInUse(f"Another job is running in {output}. Wait for it, or give another output_dir.") from None
+    except OSError:
+        pass  # Cloud mounts have no locks.
+    return descriptor
+
+
+@contextlib.contextmanager
+def _warning_only(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        console.warn(f"Could not write {what}: {error}")

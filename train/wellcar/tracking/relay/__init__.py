@@ -1,0 +1,1 @@
+"""Deliver a journal to its trackers, through a courier for each."""

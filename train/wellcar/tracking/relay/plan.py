@@ -1,0 +1,201 @@
+"""Decide where a run goes, from the settings and the environment. No tracker's client is imported."""
+
+import difflib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from wellcar.base.errors import UserError
+from wellcar.base.secrets import redact, scrub
+from wellcar.settings.schema import TrackingSettings
+
+Plan = dict[str, Any]
+"""`trackers` maps each name to its options; `settings` are those that were given; `warnings` are by tracker.
+
+`temporary` says that the output folder is deleted when the job ends.
+"""
+
+BUILT_IN = ("mlflow", "azureml", "wandb", "tensorboard")
+_IMPORT_PATH = re.compile(r"(.+\.py|[\w.]+):\w+")
+_ALIASES = {"w&b": "wandb", "tb": "tensorboard", "azure": "azureml"}
+
+
+def plan_tracking(
+    settings: TrackingSettings, *, offered: Sequence[str], trial: bool, output: Path, store: Path | None
+) -> Plan:
+    """The plan is JSON without secrets, and what moves with the output folder is relative to it."""
+    uri = mlflow_uri(settings)
+    asked = settings.trackers is not None
+    names = (
+        tracker_names(settings.trackers) if settings.trackers is not None else _offered(settings, offered, uri, store)
+    )
+    on_azureml = "azureml" in offered
+    if on_azureml and uri and uri.startswith("azureml:"):
+        # Both clients would write to the job's one run, and double every point.
+        names = ["azureml" if name == "mlflow" else name for name in names]
+    # The library Trainer's journal may be in a folder that is gone when it returns.
+    temporary = not store and not getattr(settings, "output_dir", None)
+    home = Path("outputs") if temporary else output
+    trackers: dict[str, Any] = {}
+    warnings: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        if name == "azureml" and not on_azureml:
+            warnings[name] = "This is not an AzureML job, so nothing is sent to AzureML."
+        elif name == "wandb" and os.environ.get("WANDB_MODE") == "disabled" and not settings.wandb_offline:
+            warnings[name] = "WANDB_MODE is disabled, so nothing is sent to W&B."
+        elif problem := _missing_client(name, uri):
+            if asked or name == "mlflow":
+                raise UserError(problem)
+            warnings[name] = problem
+        elif name == "mlflow":
+            trackers[name] = _mlflow(settings, uri, _relative(store or home, output))
+        elif name == "azureml":
+            trackers[name] = _azureml(parent=settings.log_to_parent and not trial)
+        elif name == "wandb":
+            trackers[name] = _wandb(settings, _relative(home, output))
+        elif name == "tensorboard":
+            given = settings.tensorboard_dir
+            trackers[name] = {"folder": _absolute(given) if given else _relative(home / "tensorboard", output)}
+        else:
+            trackers.update(_users_own(name, output, taken=trackers))
+    if settings.register_model and "mlflow" not in trackers and not trackers.get("azureml", {}).get("uri"):
+        warnings["registry"] = "register_model needs MLflow among the trackers, so no model will be registered."
+    if not trackers and not asked and store:
+        trackers["mlflow"] = _mlflow(settings, None, _relative(store, output))
+    stored = settings.model_dump(mode="json", include=set(TrackingSettings.model_fields), exclude_defaults=True)
+    return {"trackers": trackers, "settings": redact(stored), "warnings": warnings, "temporary": temporary}
+
+
+def mlflow_uri(settings: TrackingSettings) -> str | None:
+    """With its password, if it has one."""
+    uri = settings.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    return _anchored(uri) if uri else None
+
+
+def _anchored(uri: str) -> str:
+    """`wellcar sync` may run in another folder."""
+    return f"sqlite:///{_absolute(uri.removeprefix('sqlite:///'))}" if uri.startswith("sqlite:///") else uri
+
+
+def tracker_names(given: Sequence[str]) -> list[str]:
+    names = [name if ":" in name else _ALIASES.get(name.lower(), name.lower()) for name in given]
+    if "none" in names and len(names) > 1:
+        raise UserError("Setting trackers lists `none` beside others. Give `none` alone, or leave it out.")
+    for name in names:
+        if name not in (*BUILT_IN, "none") and not _IMPORT_PATH.fullmatch(name):
+            nearest = "".join(f" Did you mean {word!r}?" for word in difflib.get_close_matches(name, BUILT_IN, n=1))
+            raise UserError(
+                f"Unknown tracker {name!r}.{nearest} Give {', '.join(BUILT_IN)}, path/to/file.py:Name or none."
+            )
+    return [name for name in names if name != "none"]
+
+
+def _offered(settings: TrackingSettings, offered: Sequence[str], uri: str | None, store: Path | None) -> list[str]:
+    """A tracker's own setting asks for that tracker too."""
+    given = {name.partition("_")[0] for name in settings.model_dump(exclude_defaults=True) if name.count("_")}
+    names = list(offered)
+    if uri or _active_mlflow_run() or settings.mlflow_run_id or settings.register_model:
+        names.append("mlflow")
+    if os.environ.get("WANDB_API_KEY") and os.environ.get("WANDB_MODE") != "disabled":
+        names.append("wandb")
+    if not names and store:
+        names.append("mlflow")
+    return names + [name for name in ("wandb", "tensorboard") if name in given]
+
+
+def _missing_client(name: str, uri: str | None) -> str | None:
+    module, extra = name, name
+    if name == "mlflow" and uri and uri.startswith("arn:"):
+        module, extra = "sagemaker_mlflow", "aws"
+    elif name == "mlflow" and uri and uri.startswith("azureml:"):
+        module, extra = "azureml.mlflow", "azureml"
+    elif name == "azureml":
+        module = "azureml.mlflow" if _azureml_uri() else "azureml.core"
+    if name not in BUILT_IN or _installed(module):
+        return None
+    return f"The {name} tracker needs {module}, which is not installed. Run: pip install 'wellcar[{extra}]'"
+
+
+def _installed(module: str) -> bool:
+    try:
+        return module in sys.modules or importlib.util.find_spec(module) is not None
+    except ImportError:
+        return False
+
+
+def _mlflow(settings: TrackingSettings, uri: str | None, store: str) -> dict[str, Any]:
+    if settings.mlflow_uri and not re.match(r"[\w+-]+://|arn:|databricks", settings.mlflow_uri):
+        raise UserError(
+            f"Setting mlflow_uri cannot be {scrub(settings.mlflow_uri)!r}: "
+            "give a URI such as http://host:5000 or sqlite:///mlflow.db, or a SageMaker ARN."
+        )
+    # MLflow's other variables describe the server that MLFLOW_TRACKING_URI names, and no other.
+    elsewhere = settings.mlflow_uri and os.environ.get("MLFLOW_TRACKING_URI") not in (None, settings.mlflow_uri)
+    environ = {} if elsewhere else os.environ
+    options: dict[str, Any] = {
+        **({"uri": scrub(uri)} if uri else {"store": store}),
+        "run_id": settings.mlflow_run_id or (uri and environ.get("MLFLOW_RUN_ID")),
+        "experiment": settings.experiment or environ.get("MLFLOW_EXPERIMENT_NAME"),
+        "experiment_id": uri and not settings.experiment and environ.get("MLFLOW_EXPERIMENT_ID"),
+    }
+    if not settings.mlflow_uri and not settings.mlflow_run_id and (active := _active_mlflow_run()):
+        return {"uri": scrub(_anchored(sys.modules["mlflow"].get_tracking_uri())), "run_id": active, "borrowed": True}
+    if uri and uri.startswith("azureml:") and options["run_id"]:
+        options["borrowed"] = True  # The platform ends its own runs.
+    return {name: value for name, value in options.items() if value}
+
+
+def _active_mlflow_run() -> str | None:
+    """The run of a `with mlflow.start_run():` around the library Trainer."""
+    run = sys.modules["mlflow"].active_run() if "mlflow" in sys.modules else None
+    return run.info.run_id if run else None
+
+
+def _azureml(parent: bool) -> dict[str, Any]:
+    if uri := _azureml_uri():
+        run_id = os.environ.get("MLFLOW_RUN_ID") or os.environ.get("AZUREML_RUN_ID")
+        return {"uri": scrub(uri), "run_id": run_id, "borrowed": True, "with_parent": parent}
+    return {"run_id": os.environ.get("AZUREML_RUN_ID"), "with_parent": parent}
+
+
+def _azureml_uri() -> str | None:
+    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    return uri if uri.startswith("azureml:") and _installed("azureml.mlflow") else None
+
+
+def _wandb(settings: TrackingSettings, home: str) -> dict[str, Any]:
+    environ = os.environ
+    folder = settings.wandb_dir or environ.get("WANDB_DIR")
+    return {
+        "folder": _absolute(folder) if folder else home,
+        "project": settings.wandb_project or settings.experiment or environ.get("WANDB_PROJECT") or "wellcar",
+        "entity": settings.wandb_entity or environ.get("WANDB_ENTITY"),
+        "run_id": settings.wandb_id or environ.get("WANDB_RUN_ID"),
+        "offline": settings.wandb_offline or environ.get("WANDB_MODE") in ("offline", "dryrun"),
+    }
+
+
+def _users_own(path: str, output: Path, taken: dict[str, Any]) -> dict[str, Any]:
+    where, _, name = path.rpartition(":")
+    if name in (*taken, *BUILT_IN):
+        raise UserError(f"Two trackers are called {name}. Give one of the classes another name.")
+    if not where.endswith(".py"):
+        top = where.partition(".")[0]
+        if not (_installed(top) or Path(top).is_dir() or Path(f"{top}.py").is_file()):
+            raise UserError(f"Tracker {path}: there is no module {top}. Install it, or give path/to/file.py:{name}.")
+        return {name: {"module": where}}
+    if not Path(where).is_file():
+        raise UserError(f"Tracker {path}: there is no file {_absolute(where)}.")
+    return {name: {"file": _relative(Path(where), output)}}
+
+
+def _relative(path: Path, output: Path) -> str:
+    return os.path.relpath(path.resolve(), output.resolve())
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))

@@ -1,0 +1,253 @@
+"""MLflow: a server, SageMaker's, AzureML's, or the embedded store."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from wellcar.base.errors import UserError
+from wellcar.base.secrets import HIDDEN, scrub
+from wellcar.tracking import system_metrics
+from wellcar.tracking.names import fitted, legal
+from wellcar.tracking.relay.plan import mlflow_uri
+from wellcar.tracking.tracker import Point, Tracker
+from wellcar.tracking.trackers import azureml_limits, mlflow_store
+from wellcar.tracking.trackers.mlflow_runs import (
+    CHILD_OF,
+    MODEL_TAG,
+    PARENT_TAG,
+    NoRegistryError,
+    nest_by_name,
+    parent_by_id,
+    register_model,
+)
+
+_RUN_TAG = "wellcar.run"
+_LONGEST_VALUE = 5000
+
+
+class MlflowTracker(Tracker):
+    _client: Any = None
+    _limits: azureml_limits.Limits | None = None
+    _finished = False
+
+    def open(self) -> Mapping[str, str]:
+        options, parent_name = self.run.options, self.run.settings.parent_run
+        self._store = (self.run.output / options["store"]).resolve() if "store" in options else None
+        self._client = self._client or self._connect()
+        # A borrowed run, a platform's or the user's own, keeps its name, its parent and its ending.
+        nested = parent_name and not options.get("borrowed")
+        parent = parent_by_id(self._client, parent_name, self.run.warn) if parent_name and nested else None
+        found = self._attach(options["run_id"]) if "run_id" in options else self._find_or_create(parent)
+        self._adopt(found)
+        if parent:
+            self._client.set_tag(self._id, PARENT_TAG, parent.info.run_id)
+        elif parent_name and nested:
+            nest_by_name(self._client, found.info.experiment_id, parent_name, self._id)
+        return self._details(found.info)
+
+    def metric_name(self, name: str) -> str:
+        return legal(name if name.startswith(system_metrics.PREFIX) else self.run.settings.mlflow_prefix + name)
+
+    def held(self) -> Mapping[str, int]:
+        return self._held(self._id)
+
+    def log_params(self, params: Mapping[str, Any]) -> None:
+        from mlflow.entities import Param
+
+        values = fitted(params, _LONGEST_VALUE)
+        values = self._limits.params(values) if self._limits else values
+        stored = self._client.get_run(self._id).data.params
+        if new := [Param(name, value) for name, value in values.items() if name not in stored]:
+            self._client.log_batch(self._id, params=new)  # The client sends a hundred at a time.
+        # A param can never change, so a later value stands beside it.
+        changed = {name: value for name, value in values.items() if stored.get(name, value) != value}
+        back = {name: value for name, value in values.items() if f"changed.{name}" in self._tags}
+        self._set_tags({f"changed.{name}": value for name, value in (changed | back).items()})
+        if len(values) < len(params):
+            azureml_limits.upload_params(params, self.log_artifact)
+
+    def log_tags(self, tags: Mapping[str, str]) -> None:
+        if self._limits:
+            self._limits.monitor(tags.get("monitor"))
+        self._set_tags(tags)
+
+    def log_metrics(self, points: Sequence[Point]) -> None:
+        from mlflow.entities import Metric
+
+        points = self._limits.points(points) if self._limits else points
+        metrics = [Metric(point.name, float(point.value), point.time, point.step) for point in points]
+        self._client.log_batch(self._id, metrics=metrics)
+
+    def log_artifact(self, path: Path, role: str) -> None:
+        if role == "checkpoint" or (role == "model" and self._register(path)):
+            return
+        # A registry version points at `model`, and must keep what it was made from.
+        place = path.name if role != "model" else "model-latest" if MODEL_TAG in self._tags else "model"
+        if self._limits:
+            azureml_limits.upload(path, place, self._upload_as)
+        elif path.is_dir():
+            self._client.log_artifacts(self._id, str(path), place)
+        else:
+            self._client.log_artifact(self._id, str(path))
+
+    def set_status(self, status: str, message: str, time: int) -> None:
+        self._finished = status == "finished"
+        if message or "wellcar.message" in self._tags:
+            self._set_tags({"wellcar.message": message})
+        if self.run.options.get("borrowed"):
+            self._set_tags({"wellcar.status": status})
+        elif status == "running":
+            self._client.update_run(self._id, "RUNNING")
+        else:
+            self._client.set_terminated(self._id, status.upper(), time)
+
+    def is_refusal(self, error: Exception) -> bool:
+        # A store on this disk that will not open, being another version's for one, will not open later either.
+        local = not re.match(r"(?!sqlite|file)[\w+-]+:", self.run.options.get("uri", ""))
+        unusable = local and self._client is None and "locked" not in str(error)
+        return unusable or mlflow_store.is_refusal(error) or super().is_refusal(error)
+
+    def _connect(self) -> Any:
+        if self._store:
+            return mlflow_store.connect_embedded(self._store)
+        uri = self.run.options["uri"]
+        if HIDDEN in uri:
+            given = (mlflow_uri(self.run.settings), os.environ.get("MLFLOW_TRACKING_URI"))
+            pattern = ".+".join(map(re.escape, uri.split(HIDDEN)))
+            whole = [item for item in given if item and HIDDEN not in item and re.fullmatch(pattern, item)]
+            if not whole:
+                raise UserError(f"the journal does not keep the password of {uri}. Set MLFLOW_TRACKING_URI")
+            uri = whole[0]
+        if not uri.startswith("azureml:") and os.environ.get("MLFLOW_TRACKING_URI", "").startswith("azureml:"):
+            os.environ.pop("MLFLOW_TRACKING_TOKEN", None)  # It is the platform's, and no other server's business.
+        return mlflow_store.connect(uri)
+
+    def _attach(self, run_id: str) -> Any:
+        try:
+            return self._client.get_run(run_id)
+        except Exception as error:
+            if mlflow_store.is_missing(error):
+                raise UserError(f"there is no run {run_id} to attach to. Check mlflow_run_id") from None
+            raise
+
+    def _find_or_create(self, parent: Any) -> Any:
+        options = self.run.options
+        if parent and "experiment" not in options:
+            experiment = parent.info.experiment_id  # The UI nests runs only within one experiment.
+        else:
+            experiment = options.get("experiment_id") or self._experiment(options.get("experiment", "wellcar"))
+        if found := self._client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{self.run.id}'", max_results=1):
+            return found[0]
+        tags = {_RUN_TAG: self.run.id} | ({CHILD_OF: name} if (name := self.run.settings.parent_run) else {})
+        return self._client.create_run(experiment, self.run.started, tags, self.run.name)
+
+    def _experiment(self, name: str) -> str:
+        from mlflow.exceptions import MlflowException
+
+        found = self._client.get_experiment_by_name(name)
+        if found is None:
+            place = self._store and (self._store / mlflow_store.ARTIFACTS / legal(name).replace("/", "_")).as_uri()
+            try:
+                return str(self._client.create_experiment(name, place))
+            except MlflowException:
+                if (found := self._client.get_experiment_by_name(name)) is None:  # Or another job was quicker.
+                    raise
+        if found.lifecycle_stage == "deleted":
+            raise UserError(f"the experiment {name!r} is deleted. Restore it, or give another with --experiment")
+        return str(found.experiment_id)
+
+    def _adopt(self, run: Any) -> None:
+        self._id, self._tags = run.info.run_id, dict(run.data.tags)
+        if self.run.options.get("uri", "").startswith("azureml:"):
+            self.batch_size = azureml_limits.POINTS
+            data = run.data
+            self._limits = azureml_limits.Limits(data.metrics, data.params, data.tags, self.metric_name, self.run.warn)
+
+    def _details(self, info: Any) -> dict[str, str]:
+        uri = f"sqlite:///{self._store / mlflow_store.DATABASE}" if self._store else self.run.options["uri"]
+        if uri.startswith("sqlite:"):
+            link = f"run {info.run_id}. Open it with: mlflow ui --backend-store-uri {shlex.quote(uri)}"
+        elif uri.startswith("http"):
+            link = f"{uri.replace(HIDDEN + '@', '').rstrip('/')}/#/experiments/{info.experiment_id}/runs/{info.run_id}"
+        else:
+            link = f"run {info.run_id}" + ("" if uri.startswith("azureml:") else f" at {uri}")
+        where = {"tracking_uri": uri, "experiment_id": info.experiment_id, "artifact_uri": info.artifact_uri}
+        return {"run_id": info.run_id, **where, "link": link}
+
+    def _held(self, run_id: str) -> dict[str, int]:
+        latest = self._client.get_run(run_id).data.to_proto().metrics
+        # An attached run can hold an earlier job's points under the same names.
+        return {point.key: point.step for point in latest if point.timestamp >= self.run.started}
+
+    def _set_tags(self, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        values = fitted(tags, _LONGEST_VALUE)
+        values = self._limits.tags(values) if self._limits else values
+        if new := {name: value for name, value in values.items() if self._tags.get(name) != value}:
+            self._client.log_batch(self._id, tags=[RunTag(name, value) for name, value in new.items()])
+            self._tags |= new
+
+    def _upload_as(self, name: Path, file: Path) -> None:
+        self._client.log_artifact(self._id, str(file), name.parent.as_posix() if name.parent.name else None)
+
+    def _register(self, folder: Path) -> bool:
+        if not (name := self.run.settings.register_model):
+            return False
+        if not self._finished or _is_incomplete(folder):
+            self.run.warn("The job did not finish, so its model is not registered.")
+            return False
+        try:
+            register_model(self._client, self._id, folder, name)
+        except Exception as error:
+            if not isinstance(error, NoRegistryError) and not mlflow_store.is_refusal(error):
+                raise
+            why = "The server has no model registry" if isinstance(error, NoRegistryError) else scrub(str(error))[:300]
+            self.run.warn(f"{why.rstrip('.')}. The model is a plain artifact of the run, not a version of {name}.")
+            return False
+        return True
+
+
+def _is_incomplete(folder: Path) -> bool:
+    # A script's model.json can be anything.
+    with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        return json.loads((folder / "model.json").read_bytes())["complete"] is False
+    return False
+
+
+class MlflowParent(Tracker):
+    """The pipeline run above an AzureML v2 job. It gets the metrics and nothing else."""
+
+    batch_size = azureml_limits.POINTS
+
+    def open(self) -> Mapping[str, str]:
+        self._writer = writer = MlflowTracker(self.run)
+        writer.open()
+        self._child, self._parent = writer._id, writer._tags.get(PARENT_TAG)
+        if self._parent and azureml_limits.is_sweep(self._parent, None):
+            self._parent = None
+        if self._parent:
+            writer._adopt(writer._attach(self._parent))
+        return {"run_id": self._parent} if self._parent else {}
+
+    def metric_name(self, name: str) -> str:
+        return self._writer.metric_name(name)
+
+    def held(self) -> Mapping[str, int]:
+        return azureml_limits.held_by_both(self._writer.held(), self._writer._held(self._child))
+
+    def log_tags(self, tags: Mapping[str, str]) -> None:
+        assert self._writer._limits
+        self._writer._limits.monitor(tags.get("monitor"))
+
+    def log_metrics(self, points: Sequence[Point]) -> None:
+        if self._parent:
+            self._writer.log_metrics([point for point in points if not point.name.startswith(system_metrics.PREFIX)])
+
+    def is_refusal(self, error: Exception) -> bool:
+        return mlflow_store.is_refusal(error) or super().is_refusal(error)

@@ -1,0 +1,116 @@
+"""What MLflow holds beside a run's points: its parent run, and its model in the registry."""
+
+import hashlib
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from wellcar.tracking.names import digest
+from wellcar.tracking.trackers.azureml_limits import is_conflict
+from wellcar.tracking.trackers.mlflow_store import is_missing, is_refusal
+
+PARENT_TAG = "mlflow.parentRunId"
+CHILD_OF = "wellcar.child_of"
+_MADE_FOR = "wellcar.parent"
+MODEL_TAG = "wellcar.model"
+_DIGEST_TAG = "wellcar.weights"
+
+
+def parent_by_id(client: Any, parent: str, warn: Callable[[str], None]) -> Any:
+    if not re.fullmatch(r"[\w-]{1,256}", parent, re.ASCII):
+        return None
+    try:
+        return client.get_run(parent)
+    except Exception as error:
+        if not (is_missing(error) or is_refusal(error)):
+            raise
+    if re.fullmatch(r"[0-9a-f]{32}", parent):
+        warn(f"No run has the id {parent}, so parent_run is taken as a name.")
+    return None
+
+
+def nest_by_name(client: Any, experiment_id: str, name: str, child: str) -> None:
+    """Put `child` under the oldest run of that name, and merge into it any that racing jobs made.
+
+    It looks again after every change. So of two jobs, the one that writes last sees what both wrote.
+    """
+    chosen = None
+    while True:
+        found = _candidates(client, experiment_id, name, child)
+        if not found:
+            made = client.create_run(experiment_id, run_name=name, tags={_MADE_FOR: digest(name, 32)})
+            # It only holds others, and nobody would end it later.
+            client.set_terminated(made.info.run_id)
+            found = _candidates(client, experiment_id, name, child) or [made]
+        oldest = found[0].info.run_id
+        for twin in (run.info.run_id for run in found[1:] if _MADE_FOR in run.data.tags):
+            for run in client.search_runs([experiment_id], f"tags.`{PARENT_TAG}` = '{twin}'"):
+                client.set_tag(run.info.run_id, PARENT_TAG, oldest)
+            client.delete_run(twin)
+        if oldest == chosen:
+            return
+        client.set_tag(child, PARENT_TAG, chosen := oldest)
+
+
+def _candidates(client: Any, experiment_id: str, name: str, child: str) -> list[Any]:
+    filters = [f"tags.`{_MADE_FOR}` = '{digest(name, 32)}'"]
+    # A filter has no escapes. A name that it cannot quote is found by its digest alone.
+    if "\\" not in name and (quote := next((mark for mark in "'\"" if mark not in name), None)):
+        filters.append(f"tags.`mlflow.runName` = {quote}{name}{quote}")
+    runs = {run.info.run_id: run for query in filters for run in client.search_runs([experiment_id], query)}
+    # Trials may be named as their parent is.
+    parents = [run for key, run in runs.items() if key != child and run.data.tags.get(CHILD_OF) != name]
+    return sorted(parents, key=lambda run: (run.info.start_time or 0, run.info.run_id))
+
+
+class NoRegistryError(Exception):
+    """The server tracks runs, but has no model registry."""
+
+
+def register_model(client: Any, run_id: str, folder: Path, name: str) -> str:
+    """Upload `folder` to the run, and return its version of `name`. The same run and weights never make two.
+
+    `client` is an `MlflowClient`. Nothing has been uploaded if this raises NoRegistryError.
+    """
+    from mlflow.exceptions import MlflowException
+
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code in ("ENDPOINT_NOT_FOUND", "FEATURE_DISABLED", "NOT_IMPLEMENTED") or _unsupported(error):
+            raise NoRegistryError(str(error)) from error
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    weights = _digest(folder)
+    versions = client.search_model_versions(f"run_id = '{run_id}'")
+    for version in versions:
+        if version.name == name and version.tags.get(_DIGEST_TAG) == weights:
+            return str(version.version)
+    # A run that went on for more epochs must not change what its earlier version holds.
+    place = f"model-{weights[:8]}" if any(item.tags.get(_DIGEST_TAG) != weights for item in versions) else "model"
+    try:
+        client.log_artifacts(run_id, str(folder), place)
+    except Exception as error:
+        if not is_conflict(error):
+            raise
+        client.log_artifacts(run_id, str(folder), place := f"model-{weights[:8]}-{int(time.time())}")
+    # Unlike `mlflow.register_model`, this needs no logged-models API, which AzureML and older servers lack.
+    source = f"{client.get_run(run_id).info.artifact_uri}/{place}"
+    made = client.create_model_version(name, source, run_id, {_DIGEST_TAG: weights}, await_creation_for=0)
+    client.set_tag(run_id, MODEL_TAG, f"models:/{name}/{made.version}")
+    return str(made.version)
+
+
+def _unsupported(error: Exception) -> bool:
+    return "registry functionality is unavailable" in str(error) or "code 501" in str(error)
+
+
+def _digest(folder: Path) -> str:
+    whole = hashlib.sha256()
+    weights = folder / "model.pth"
+    for path in [weights] if weights.exists() else sorted(filter(Path.is_file, folder.rglob("*"))):
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()[:16]

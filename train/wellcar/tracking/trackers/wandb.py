@@ -1,0 +1,158 @@
+"""Weights & Biases, online or offline."""
+
+import itertools
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from wellcar.base.processes import import_quickly
+from wellcar.base.secrets import redact
+from wellcar.journal.events import flatten
+from wellcar.tracking import system_metrics
+from wellcar.tracking.names import digest, text
+from wellcar.tracking.tracker import Point, Tracker
+from wellcar.tracking.trackers import wandb_files
+
+# W&B drops a row whose own step goes backwards, so ours travels as a field.
+_STEP = "global_step"
+_SECONDS = "system/seconds"
+_HELD = "wellcar_held"
+_EXIT_CODES = {"finished": 0, "failed": 1}
+_KILLED = 255
+
+
+class WandbTracker(Tracker):
+    _run: Any = None
+    _exit_code = _KILLED
+
+    def open(self) -> Mapping[str, str]:
+        self._steps: dict[str, int] = {}
+        self._defined: set[str] = set()
+        self.buffers = self.run.live is None
+        self._run = run = self._run or self.run.live or self._start()
+        if run.offline and self.run.live is None:
+            # Each attempt has a folder, which holds only its own steps.
+            latest = Path(run.dir).parent
+            earlier = sorted(path for path in latest.parent.glob("offline-run-*") if path.name.endswith(f"-{run.id}"))
+            folders = shlex.join(map(str, dict.fromkeys([*earlier, latest])))
+            return {"run_id": run.id, "link": f"run {run.id}, offline. Upload it with: wandb sync {folders}"}
+        return {"run_id": run.id, "link": f"run {run.id}" if run.offline else run.url}
+
+    def metric_name(self, name: str) -> str:
+        taken = name in (_STEP, _SECONDS, _HELD) or name.startswith("_") or "*" in name or not name
+        return f"{name.strip('_').replace('*', '_')}_{digest(name, 8)}" if taken else text(name)
+
+    def held(self) -> Mapping[str, int]:
+        if self._run.offline and self.run.live is None:
+            for row in wandb_files.rows(self._folder, self._run.id):
+                if row.get("_timestamp", 0) * 1000 >= self.run.started:
+                    step = row.get(_STEP, row.get(_SECONDS, -1))
+                    self._steps |= {name: max(step, self._steps.get(name, step)) for name in row}
+        else:
+            stored = json.loads(self._run.summary.get(_HELD) or "{}")
+            self._steps |= stored.get(self.run.id, {})
+        return dict(self._steps)
+
+    def log_params(self, params: Mapping[str, Any]) -> None:
+        extra = flatten(redact(self.run.settings.wandb_config or {}))
+        self._run.config.update({**params, **extra}, allow_val_change=True)
+
+    def log_tags(self, tags: Mapping[str, str]) -> None:
+        # W&B's own tags are bare labels.
+        self._run.config.update({f"tags.{name}": value for name, value in tags.items()}, allow_val_change=True)
+
+    def log_metrics(self, points: Sequence[Point]) -> None:
+        for (step, axis, _), group in itertools.groupby(points, lambda item: (item.step, _axis(item.name), item.time)):
+            row: dict[str, Any] = {}
+            for point in group:
+                if point.name in row:
+                    self._run.log({**row, axis: step})
+                    row = {}
+                if point.name not in self._defined:
+                    self._run.define_metric(point.name, step_metric=axis, step_sync=False)
+                    self._defined.add(point.name)
+                row[point.name] = point.value
+                self._steps[point.name] = max(step, self._steps.get(point.name, step))
+            self._run.log({**row, axis: step})
+        # A resumed run gets its summary back from the server, and nothing else.
+        self._run.summary[_HELD] = json.dumps({self.run.id: self._steps})
+
+    def log_histograms(self, points: Sequence[Point]) -> None:
+        import wandb
+
+        def histogram(counts: list[int], low: float, high: float) -> Any:
+            edges = [low + (high - low) * index / len(counts) for index in range(len(counts) + 1)]
+            return wandb.Histogram(np_histogram=(counts, edges))
+
+        self.log_metrics([point._replace(value=histogram(**point.value)) for point in points])
+
+    def log_artifact(self, path: Path, role: str) -> None:
+        import wandb
+
+        wanted = {"none": (), "model": ("file", "model"), "checkpoints": ("file", "model", "checkpoint")}
+        if role not in wanted[self.run.settings.wandb_artifacts]:
+            return
+        # A checkpoint is several files, named for their step. Each becomes a version of one artifact.
+        label = path.name if role == "file" else role
+        artifact = wandb.Artifact(re.sub(r"[^\w.-]", "_", f"{label[:60]}-{self._run.id}", flags=re.ASCII), type=role)
+        try:
+            (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path))
+        except (FileNotFoundError, ValueError):
+            if role == "checkpoint" and not path.exists():
+                return
+            raise
+        self._run.log_artifact(artifact)
+
+    def set_status(self, status: str, message: str, time: int) -> None:
+        self._run.summary.update({"wellcar.status": status, "wellcar.message": message})
+        self._exit_code = _EXIT_CODES.get(status, _KILLED)
+
+    def close(self) -> None:
+        if self.run.live is None:
+            self._run.finish(exit_code=self._exit_code)
+
+    def is_refusal(self, error: Exception) -> bool:
+        return type(error).__name__ in ("UsageError", "AuthenticationError") or super().is_refusal(error)
+
+    def _start(self) -> Any:
+        # Or this would join the service of a user's own W&B run, in the process that started it.
+        os.environ.pop("WANDB_SERVICE", None)
+        # Its statistics, which are off below, would ask a cloud's metadata address. Nothing can listen on port 0.
+        os.environ.setdefault("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", "http://127.0.0.1:0")
+        wandb = import_quickly("wandb")
+        options, settings = self.run.options, self.run.settings
+        self._folder = (self.run.output / options["folder"]).resolve()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if options["offline"]:
+            # Artifacts wait here for `wandb sync`, so they must not stay in a container's home folder.
+            os.environ.setdefault("WANDB_DATA_DIR", str(self._folder / "wandb" / "data"))
+        anonymous: dict[str, Any] = {"anonymous": "allow"} if settings.wandb_anonymous else {}
+        if anonymous and "DoNotSet" in str(wandb.init.__annotations__.get("anonymous")):
+            self.run.warn(f"wandb {wandb.__version__} has no anonymous mode. Set WANDB_API_KEY, or wandb_offline.")
+            anonymous = {}
+        group = settings.wandb_group or settings.parent_run
+        return wandb.init(
+            id=options["run_id"] or digest(self.run.id, 16),
+            resume=None if options["offline"] else "allow" if self.run.resumed else settings.wandb_resume,
+            mode="offline" if options["offline"] else "online",
+            name=self.run.name,
+            project=options["project"],
+            entity=options["entity"],
+            group=group,
+            job_type="train" if group else None,
+            tags=settings.wandb_tags,
+            dir=str(self._folder),
+            # W&B would describe this process, not the job.
+            settings=wandb.Settings(
+                console="off", disable_git=True, x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
+            ),
+            **anonymous,
+        )
+
+
+def _axis(name: str) -> str:
+    return _SECONDS if name.startswith(system_metrics.PREFIX) else _STEP

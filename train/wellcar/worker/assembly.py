@@ -1,0 +1,210 @@
+"""In a worker, turn a Job into a Session: the task, its data, its model and its optimizer."""
+
+import gc
+import json
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from wellcar.base import console
+from wellcar.base.errors import UserError
+from wellcar.base.heartbeat import Heartbeat, Phase
+from wellcar.engine import randomness
+from wellcar.engine.batches.dataset import DatasetBatches
+from wellcar.engine.distributed.batch_norm import FEWEST_SAMPLES, local_norms
+from wellcar.engine.distributed.parallel import Parallel
+from wellcar.engine.distributed.probe import probe
+from wellcar.engine.distributed.sharding import gathered_type, untied_tables
+from wellcar.engine.distributed.world import World
+from wellcar.engine.histograms import histogram_callbacks
+from wellcar.engine.optimizers import build_optimizer
+from wellcar.engine.session import RunIO, Session
+from wellcar.engine.task import Task, build_task
+from wellcar.job.job import Job
+from wellcar.model.description import open_model
+from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
+from wellcar.settings.schema import Settings
+from wellcar.settings.values import merge, validate
+from wellcar.tasks.catalogue import BUILT_IN, task_class
+from wellcar.worker.train import keep_freed_memory
+
+# The ways in which torch says that a weight and its input differ in type.
+_WRONG_TYPE = re.compile(r"dtype|scalar type|weight type|bias type|BFloat16|Half")
+
+
+def load_task(job: Job) -> Task:
+    """With its settings checked, and nothing prepared yet."""
+    if job.settings.source_dir:
+        sys.path.insert(0, job.settings.source_dir)
+    try:
+        kind = task_class(str(job.settings.task))
+    except ImportError as error:
+        if "no known parent package" not in str(error):
+            raise
+        raise UserError(
+            "A task's file, and a module beside it, are in no package, so they cannot use relative imports. "
+            "Write `from network import Net`, not `from .network import Net`."
+        ) from None
+    if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Settings)):
+        raise UserError(f"{kind.__name__}.Settings must be a subclass of wellcar.Settings.")
+    warm = job.channels.get("init_from")
+    inherited = inherited_values(warm, job.scratch) if warm else {}
+    settings = validate(kind.Settings, merge(inherited, job.values), optional={*job.optional, *inherited})
+    task = build_task(kind, settings, job.channels, job.scratch)
+    if warm and (saved := open_model(warm.path, job.scratch)).task:
+        task.folder = saved.folder
+    return task
+
+
+def assemble(
+    task: Task,
+    world: World,
+    io: RunIO,
+    checkpoint: Mapping[str, Any] | None,
+    prepare: Callable[[Task], Any] | None = None,
+) -> Session:
+    """Only rank 0 has the `checkpoint`. Each stage is seeded, so that none depends on whether another ran."""
+    seed = task.settings.seed
+    io.heartbeat.beat(Phase.PREPARING_DATA)
+    state = checkpoint["task"] if checkpoint else (prepare or prepare_state)(task) if world.is_main else None
+    stored_size = checkpoint["ranks"][0]["batches"].get("batch_size") if checkpoint else None
+    task.state, resumed, stored_size = world.broadcast((state, checkpoint is not None, stored_size))
+    sized = "batch_size" in task.settings.model_fields_set
+    apply_defaults(task)
+    if task.settings.task in BUILT_IN and not sized:
+        fit_default_batch(task, world, resumed, stored_size)
+    settings = task.settings
+    with world.first_on_each_host():
+        randomness.seed_all(seed)
+        datasets = {name: data for name, data in task.datasets().items() if data is not None}
+        if "train" not in datasets:
+            raise UserError("There is no training data. Give --train PATH, or a channel named train.")
+        io.heartbeat.beat(Phase.BUILDING_THE_MODEL)
+        model = _starting_model(task, resumed)
+    sets = {name: DatasetBatches(name, data, task.collate, settings, world) for name, data in datasets.items()}
+    warn_of_idle_ranks(sets["train"], world)
+    parallel, error = _place(task, model, sets["train"], world, io.heartbeat)
+    if parallel.sharded and gathered_type(settings, world) and _WRONG_TYPE.search(str(error)):
+        console.warn(f"The model is gathered in fp32, as by gather_fp32, since it fails in half precision: {error}")
+        task.settings = settings = settings.model_copy(update={"wellcar_gather_fp32": True})
+        del parallel, model
+        gc.collect()
+        io.heartbeat.beat(Phase.BUILDING_THE_MODEL)
+        model = _starting_model(task, resumed)
+        parallel, _ = _place(task, model, sets["train"], world, io.heartbeat)
+    if world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(world.device)
+    optimizer = task.optimizer(model) or build_optimizer(model, settings)
+    callbacks = [*task.callbacks(), *(histogram_callbacks(settings, io.journal) if io.journal else ())]
+    session = Session(parallel, optimizer, sets, callbacks, io, keep_best=True)
+    randomness.seed_all(randomness.derive(seed, "training", world.rank), world.device)
+    if resumed:
+        session.state.load_state_dict(checkpoint)
+    if parallel.ranks_meet:
+        # A checkpoint may come from ranks that each had a size of their own.
+        agreed = min(world.everyones(sets["train"].micro_batch_size))
+        for batches in sets.values():
+            batches.micro_batch_size = min(batches.micro_batch_size, agreed)
+    keep_freed_memory()  # Not sooner, or it would keep what reading the data has freed.
+    return session
+
+
+def _place(
+    task: Task, model: nn.Module, train: DatasetBatches, world: World, heartbeat: Heartbeat
+) -> tuple[Parallel, Exception | None]:
+    """Put the model on the device, or shard it. On several ranks, also probe it."""
+    built_in = task.settings.task in BUILT_IN
+    world.barrier()  # No rank waits in NCCL for another that still builds its model.
+    heartbeat.beat(Phase.PLACING_THE_MODEL)
+    share_norms = must_share_norms(model, train, world, built_in)
+    # A user's loss may read those layers' weights without calling them, which would then not be gathered.
+    tables = untied_tables(model) if built_in and task.settings.strategy != "ddp" else None
+    parallel = Parallel(task, model, world, share_norms=share_norms, tables=tables)
+    return parallel, probe(parallel, train) if world.size > 1 else None
+
+
+def _starting_model(task: Task, resumed: bool) -> nn.Module:
+    model = new_model(task)
+    if (warm := task.channels.get("init_from")) and not resumed:
+        warm_weights(model, warm, task.scratch)
+    return model
+
+
+def new_model(task: Task) -> nn.Module:
+    randomness.seed_all(task.settings.seed)
+    model = task.model()
+    if not isinstance(model, nn.Module):
+        raise UserError(f"{type(task).__name__}.model() must return a torch.nn.Module, not {type(model).__name__}.")
+    return model.train()
+
+
+def prepare_state(task: Task) -> Any:
+    """The state as JSON gives it back, so that a saved model sees just what training saw."""
+    if "train" not in task.channels:
+        return None
+    randomness.seed_all(task.settings.seed)
+    warm = task.channels.get("init_from")
+    state = warm_state(task, warm) if warm else task.prepare(task.channels["train"])
+    try:
+        return json.loads(json.dumps(state, default=_as_json))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{type(task).__name__}.prepare() must return what JSON can hold: {error}.") from None
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"it cannot hold a {type(value).__name__}")
+
+
+def apply_defaults(task: Task) -> None:
+    given = task.settings.model_fields_set
+    defaults = {name: value for name, value in task.defaults().items() if name not in given}
+    if task.settings.max_steps:
+        defaults.pop("epochs", None)
+    if defaults:
+        own = {name: getattr(task.settings, name) for name in given}
+        task.settings = type(task.settings).model_validate({**defaults, **own})
+
+
+def fit_default_batch(task: Task, world: World, resumed: bool, stored: int | None) -> None:
+    """For a built-in task that chose its own batch size: every rank gets a sample.
+
+    A job keeps the size that it began with, since its position in the data is counted in batches.
+    """
+    usual = task.settings.batch_size
+    size = (stored or usual) if resumed else max(usual, world.size)
+    if size != usual:
+        console.say(f"The batch size is {size}, not the usual {usual}, since this job began on {size} processes.")
+        task.settings = task.settings.model_copy(update={"batch_size": size})
+
+
+def warn_of_idle_ranks(batches: DatasetBatches, world: World) -> None:
+    samples = min(batches.samples, batches.batch_size or 0)
+    if samples < world.size:
+        advice = f"Raise batch_size to {world.size} or more, or use" if batches.samples >= world.size else "Use"
+        console.warn(
+            f"A batch has {samples} sample{'s' * (samples > 1)}, so {world.size - samples} of the {world.size} "
+            f"processes compute nothing that counts. {advice} fewer processes."
+        )
+
+
+def must_share_norms(model: nn.Module, batches: DatasetBatches, world: World, built_in: bool) -> bool:
+    """Whether batch norm is to see all ranks' samples. A user's own model is left as it is, with a warning."""
+    each = max(1, min(batches.samples, batches.batch_size or 0) // world.size)
+    if world.size == 1 or each >= FEWEST_SAMPLES or not local_norms(model):
+        return False
+    few = f"Each process has {each} sample{'s' * (each > 1)} of a batch"
+    if built_in:
+        console.say(f"{few}, so batch norm takes its statistics from all processes together.")
+    else:
+        advice = f"Raise batch_size to {FEWEST_SAMPLES * world.size}, or use fewer processes."
+        if world.device.type == "cuda":
+            advice += " Or return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) from model()."
+        console.warn(f"{few}, and batch norm sees only those. {advice}")
+    return built_in

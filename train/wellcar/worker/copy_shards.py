@@ -1,0 +1,67 @@
+"""ShardedByS3Key gives each host other files: uneven, and possibly none. The hosts exchange them before training.
+
+Every host then has the same data, so preprocessing, the order of samples and the weights are those of an unsharded
+job, and it can resume on another number of hosts.
+"""
+
+import errno
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from wellcar.base import console
+from wellcar.base.heartbeat import Heartbeat, Phase
+from wellcar.engine.distributed.world import World, join_world
+from wellcar.job.channel import Channel
+from wellcar.supervisor.outcome import Outcome
+
+_CHUNK = 32 << 20
+
+
+def pool(heartbeat: Heartbeat, shards: Sequence[Channel], folder: Path) -> Outcome:
+    heartbeat.beat(Phase.PREPARING_DATA)
+    world = join_world(torch.device("cpu"))
+    for shard in shards:
+        files = shard.files() if shard.path.exists() else []
+        listings = world.broadcast(
+            world.gather({str(file.relative_to(shard.path)): file.stat().st_size for file in files})
+        )
+        # SageMaker's local mode gives every host every file.
+        owners = {name: (rank, size) for rank, listing in enumerate(listings) for name, size in listing.items()}
+        console.say(
+            f"Pooling channel {shard.name}: the hosts have {', '.join(str(len(one)) for one in listings)} files."
+        )
+        (folder / shard.name).mkdir(parents=True)
+        if sum(size for name, (_, size) in owners.items() if name not in listings[world.rank]) > _free(folder):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder / shard.name))
+        for name, (owner, size) in owners.items():
+            target = folder / shard.name / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if name in listings[world.rank]:
+                target.symlink_to(shard.path / name)
+            if not all(name in listing for listing in listings):
+                _exchange(world, target, owner, size, heartbeat)
+    world.barrier()
+    dist.destroy_process_group()
+    return Outcome()
+
+
+def _free(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def _exchange(world: World, path: Path, owner: int, size: int, heartbeat: Heartbeat) -> None:
+    has_it = path.exists()
+    with path.open("rb" if has_it else "wb") as file:
+        for start in range(0, size, _CHUNK):
+            chunk = bytearray(min(_CHUNK, size - start))
+            if world.rank == owner:
+                file.readinto(chunk)  # type: ignore[attr-defined]
+            dist.broadcast(torch.frombuffer(chunk, dtype=torch.uint8), owner)
+            if not has_it:
+                file.write(chunk)
+            heartbeat.beat(Phase.PREPARING_DATA)

@@ -1,0 +1,64 @@
+"""The shell of a worker process: do what the supervisor assigns, and leave a last word on how it went."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import IO
+
+from wellcar.base import console, secrets
+from wellcar.base.heartbeat import Heartbeat
+from wellcar.base.processes import import_quickly
+from wellcar.job.job import Job
+from wellcar.supervisor.outcome import explain
+
+
+def main(descriptor: int, folder: Path) -> None:
+    heartbeat = Heartbeat(folder / "heartbeat")
+    stack = os.open(folder / "stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stack)
+    faulthandler.register(signal.SIGUSR1, stack)
+    # Until the loop has something to save, a stop simply ends this process.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.set_inheritable(descriptor, False)
+    pipe = os.fdopen(descriptor, "rb")
+    function, arguments = pickle.load(pipe)
+    threading.Thread(target=_die_with_supervisor, args=(pipe,), name="lifeline", daemon=True).start()
+    if os.environ["RANK"] != "0":
+        console.mute()
+    secrets.remember_environment(os.environ)
+    folders = [folder]
+    if isinstance(job := arguments[0], Job):
+        secrets.remember(job.values)
+        folders += [job.folders.output, job.folders.model]
+    runs_script = isinstance(job, Job) and bool(job.settings.script)
+    if not runs_script:
+        watching = threading.Thread(target=heartbeat.watch_for_spinning, args=(threading.get_ident(),), daemon=True)
+        watching.start()
+    module, _, name = function.partition(":")
+    try:
+        # An optimizer's first step imports torch._dynamo, which is as large as torch itself.
+        heavy = () if runs_script else ("torch._dynamo",)
+        outcome = getattr(import_quickly(*heavy, module), name)(heartbeat, *arguments)
+    except BaseException as error:
+        outcome = explain(error, folders)
+    heartbeat.leave(dataclasses.asdict(outcome))
+    if outcome.code:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError):
+                stream.flush()
+        os._exit(outcome.code)  # Without waiting for threads, or for collectives that will never end.
+
+
+def _die_with_supervisor(pipe: IO[bytes]) -> None:
+    os.read(pipe.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
