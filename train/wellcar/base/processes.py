@@ -1,10 +1,11 @@
-"""How our own processes start and end."""
+"""How our own processes start and end, and what they ask of the system. A user's program is left as it is."""
 
 import contextlib
 import ctypes
 import gc
 import importlib
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from types import ModuleType
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+# mallopt's numbers for M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. The second value is the most that glibc takes.
+_MALLOC_LIMITS = {-1: 256 << 20, -3: 32 << 20}
 # transformers otherwise downloads and runs native code from the Hub, when a model first changes mode on a GPU.
 _HUB_KERNELS = "USE_HUB_KERNELS"
 _OFF = {
@@ -75,3 +78,26 @@ def no_hub_kernels_unasked() -> Iterator[None]:
         yield
     finally:
         os.environ.pop(_HUB_KERNELS, None)
+
+
+def keep_freed_memory() -> None:
+    """A step frees its tensors, and the next needs the same again.
+
+    By default glibc unmaps them, and each page then costs a fault. What it keeps was in use a moment ago, so the peak
+    hardly moves.
+    """
+    tuned = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned and "threshold" not in os.environ.get("GLIBC_TUNABLES", ""):
+        for option, value in _MALLOC_LIMITS.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def wake_gently() -> None:
+    """This thread, and those that it starts, take no core from another as they wake.
+
+    Where the ranks use every core, gloo's threads otherwise push each other aside, and a collective that takes a
+    fraction of a millisecond takes a whole time slice.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has this, and a sandbox may forbid it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

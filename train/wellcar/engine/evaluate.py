@@ -16,9 +16,9 @@ from wellcar.engine.batches.dataset import Batches, DatasetBatches, MicroBatch
 from wellcar.engine.device import autocast, is_out_of_memory
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import World
-from wellcar.engine.loop import Stopped
 from wellcar.engine.nests import concatenate, count_bytes, map_tensors
 from wellcar.engine.step import weigh
+from wellcar.engine.stop import Stopped
 from wellcar.engine.task import Task
 
 # Batches that are quick, and whose outputs are small, wait on the device and are collected together.

@@ -1,13 +1,8 @@
 """The one step loop. The command, the dry run, a trial and the library Trainer all drive it."""
 
-import contextlib
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -24,6 +19,7 @@ from wellcar.engine.meter import Diverged
 from wellcar.engine.optimizers import Schedule
 from wellcar.engine.reporter import Reporter
 from wellcar.engine.state import TrainingState
+from wellcar.engine.stop import Stopped, StopRequest
 
 
 def describe_epochs(done: int) -> str:
@@ -56,37 +52,6 @@ class Length:
                 f"This job's checkpoint is at step {step}, {describe_epochs(epoch)}, which is more than was asked for. "
                 "Ask for at least that much, give another output or checkpoint folder, or start over with --fresh."
             )
-
-
-class Stopped(BaseException):
-    """Unwinds the loop from a point at which its state can be saved."""
-
-
-class StopRequest:
-    def __init__(self, heartbeat: Heartbeat, supervised: bool, alone: bool) -> None:
-        self.signal = 0
-        self._heartbeat, self._supervised, self._alone = heartbeat, supervised, alone
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        # Only the main thread may have handlers, and Ray runs a trial on another.
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_IGN if self._supervised else handler or signal.SIG_DFL)
-
-    def _handle(self, number: int, _frame: Any) -> None:
-        again, self.signal = bool(self.signal), self.signal or number
-        if again and not self._supervised and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        # The supervisor repeats its signal. A batch that is still loading then is not waited for: between two steps
-        # the state is whole. With several ranks the others may be in the step already.
-        if again and self._supervised and self._alone and self._heartbeat.phase == Phase.LOADING_A_BATCH:
-            self._heartbeat.beat(Phase.SAVING)
-            raise Stopped
 
 
 @dataclass

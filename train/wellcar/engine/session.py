@@ -23,13 +23,14 @@ from wellcar.engine.device import describe_device, matrix_products
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.evaluate import finite, has_chart
-from wellcar.engine.loop import Length, Loop, Stopped, StopRequest, describe_epochs
+from wellcar.engine.loop import Length, Loop, describe_epochs
 from wellcar.engine.meter import Meter
 from wellcar.engine.optimizers import Schedule
 from wellcar.engine.profiling import Profile
 from wellcar.engine.reporter import Progress, Reporter, count_parameters, describe_scores
 from wellcar.engine.state import TrainingState
 from wellcar.engine.step import Stepper, compile_model
+from wellcar.engine.stop import Stopped, StopRequest
 from wellcar.journal.writer import Journal
 
 

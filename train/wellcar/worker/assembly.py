@@ -14,6 +14,7 @@ from torch import nn
 from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
+from wellcar.base.processes import keep_freed_memory
 from wellcar.engine import randomness
 from wellcar.engine.batches.dataset import DatasetBatches
 from wellcar.engine.distributed.batch_norm import FEWEST_SAMPLES, local_norms
@@ -31,7 +32,6 @@ from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
 from wellcar.settings.schema import Settings
 from wellcar.settings.values import merge, validate
 from wellcar.tasks.catalogue import BUILT_IN, task_class
-from wellcar.worker.train import keep_freed_memory
 
 # The ways in which torch says that a weight and its input differ in type.
 _WRONG_TYPE = re.compile(r"dtype|scalar type|weight type|bias type|BFloat16|Half")
