@@ -12,11 +12,11 @@ from support.jobs import assert_same_weights, metric_lines
 from support.tagger import Tagger
 from support.toy import points
 from wellcar.base.console import print_metrics
+from wellcar.base.errors import Diverged
 from wellcar.engine.batches.dataset import DatasetBatches
 from wellcar.engine.best import monitor_mode
 from wellcar.engine.device import is_out_of_memory
 from wellcar.engine.distributed.world import World
-from wellcar.engine.meter import Diverged
 from wellcar.engine.reporter import Progress
 
 

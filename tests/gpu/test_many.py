@@ -9,10 +9,9 @@ from support.jobs import metric_lines, read_json
 from support.media import prepared
 from wellcar.engine.checkpoint.format import Checkpoints
 from wellcar.engine.distributed import batch_norm
-from wellcar.engine.distributed.world import World
 from wellcar.storage.store import FolderStore
 from wellcar.supervisor import ranks
-from wellcar.worker import assembly as shares
+from wellcar.worker.defaults import settle_defaults
 
 NORMS = """
     import copy, json, os, torch, torch.distributed as dist
@@ -70,12 +69,12 @@ def test_ranks_that_share_batch_norm_keep_in_step_when_one_has_only_a_filler(on_
 
 
 @pytest.mark.parametrize(
-    ("size", "resumed", "stored", "expected"),
-    [(8, False, None, 8), (16, False, None, 16), (4, True, 16, 16), (16, True, 8, 8), (16, True, None, 8)],
+    ("size", "stored", "expected"),
+    [(8, None, 8), (16, None, 16), (4, {"batch_size": 16}, 16), (16, {"batch_size": 8}, 8), (16, {}, 8)],
 )
-def test_lms_default_batch_has_a_row_for_each_rank_that_it_began_on(real, tmp_path, size, resumed, stored, expected):
+def test_lms_default_batch_has_a_row_for_each_rank_that_it_began_on(real, tmp_path, size, stored, expected):
     task = prepared("lm", tmp_path, {"train": real.folder / "manual.jsonl"}, model=real.folder / "llama")
-    shares.fit_default_batch(task, World(torch.device("cpu"), size=size), resumed, stored)
+    settle_defaults(task, size, stored)
     assert task.settings.batch_size == expected
 
 
@@ -85,8 +84,8 @@ def test_a_default_batch_that_grew_is_kept_on_fewer_ranks(on_gpus, real, tmp_pat
     first = on_gpus(0, max_steps=1, **job)
     file = max(first.output.glob("checkpoints/*/*.pt"))
     state = torch.load(file, weights_only=True)
-    assert state["ranks"][0]["batches"]["batch_size"] == 32
-    state["ranks"][0]["batches"]["batch_size"] = 40
+    assert state["defaults"]["batch_size"] == 32
+    state["defaults"]["batch_size"] = 40
     Checkpoints(FolderStore(str(file.parent)), 1).write(1, state)
     resumed = on_gpus(0, max_steps=2, **job)
     assert "4 batches of size 40" in resumed.stderr

@@ -129,7 +129,7 @@ def test_a_host_waits_until_the_leaders_name_resolves(monkeypatch):
     leader = peers.Hosts(Cluster(2, 0, port=port), Settings())
     leader.tell(stage=1, signature="job")
     follower = peers.Hosts(Cluster(2, 1, "algo-1", port), Settings())
-    follower.gather("job", lambda: None)
+    follower.gather("job")
     assert (len(tries), follower.master_address) == (3, "127.0.0.1")
 
 

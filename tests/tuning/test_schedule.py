@@ -12,15 +12,16 @@ from support.sweeps import diary, write_sweep
 from wellcar.base.errors import UserError
 from wellcar.settings.values import merge
 from wellcar.staging.request import read_request
+from wellcar.staging.resolve import resolve
 from wellcar.storage.store import open_store
 from wellcar.supervisor.outcome import Outcome
 from wellcar.supervisor.record import Record
-from wellcar.supervisor.stop import Signals
+from wellcar.supervisor.stop import Deadline
 from wellcar.tuning.comparison import write_comparison
 from wellcar.tuning.ledger import Ledger
 from wellcar.tuning.results import publish_best
 from wellcar.tuning.schedule import Schedule
-from wellcar.tuning.sweep import read_plan, stage_sweep
+from wellcar.tuning.sweep import read_plan, sweep_job
 from wellcar.tuning.trials import Trials
 from wellcar.worker.prepared import prepared_task
 
@@ -31,13 +32,13 @@ class Driver:
         file = write_sweep(folder, section, checkpoint_dir="kept", **settings)
         request, self.sweep = read_plan(read_request(["--config", str(file)], {}), {})
         (folder / "scratch").mkdir(exist_ok=True)
-        job = self.job = stage_sweep(request, self.sweep, folder / "scratch")
+        job = self.job = sweep_job(resolve(request, folder / "scratch"), request, self.sweep)
         job.folders.output.mkdir(exist_ok=True)
         store = open_store(job.folders.checkpoints).child(job.identity.fingerprint)
         self.record = Record(job.folders.output, store, job.settings)
         self.record.open(job.name, job.identity, request.platform, job.folders.output)
         self.ledger, self.children = Ledger(self.record.journal, store), Trials(job, request.platform)
-        self.schedule = Schedule(job, self.sweep, self.ledger, self.children, Signals(), 8)
+        self.schedule = Schedule(job, self.sweep, self.ledger, self.children, Deadline(8))
 
     def __enter__(self):
         return self

@@ -18,6 +18,13 @@ class UserError(JobError):
     exit_code = 2
 
 
+class Diverged(JobError):
+    """The loss or the weights are no longer finite."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Lower lr, set clip_norm, or look for missing or huge values in the data."
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, with its leading space, or nothing."""
     return "".join(f" Did you mean {nearest!r}?" for nearest in difflib.get_close_matches(word, list(known), n=1))

@@ -1,4 +1,4 @@
-"""A worker's phase, step and last word, in a page of memory that its supervisor reads.
+"""A worker's phase, step and result, in a page of memory that its supervisor reads.
 
 It outlives a crash of the worker, and needs no room on a disk that may be full by then.
 """
@@ -19,7 +19,7 @@ _BEAT = struct.Struct("qqq")
 _LENGTH = struct.Struct("q")
 _MOVES = struct.Struct("q")
 _MOVES_AT = _BEAT.size + _LENGTH.size
-_WORD_AT = _MOVES_AT + _MOVES.size
+_RESULT_AT = _MOVES_AT + _MOVES.size
 
 
 class Phase(IntEnum):
@@ -36,6 +36,7 @@ class Phase(IntEnum):
     SCORING = 9
     ENDING_AN_EPOCH = 10
     SAVING = 11
+    RUNNING_A_SCRIPT = 12
 
     @property
     def beats(self) -> bool:
@@ -87,14 +88,14 @@ class Heartbeat:
         count: int = _MOVES.unpack_from(self._page, _MOVES_AT)[0]
         return count
 
-    def leave(self, word: dict[str, Any]) -> None:
-        data = json.dumps(word).encode()
-        self._page[_WORD_AT : _WORD_AT + len(data)] = data
+    def leave(self, result: dict[str, Any]) -> None:
+        data = json.dumps(result).encode()
+        self._page[_RESULT_AT : _RESULT_AT + len(data)] = data
         _LENGTH.pack_into(self._page, _BEAT.size, len(data))
 
     def result(self) -> dict[str, Any] | None:
         (length,) = _LENGTH.unpack_from(self._page, _BEAT.size)
-        return json.loads(self._page[_WORD_AT : _WORD_AT + length]) if length else None
+        return json.loads(self._page[_RESULT_AT : _RESULT_AT + length]) if length else None
 
 
 def _calls(thread: int) -> list[object]:

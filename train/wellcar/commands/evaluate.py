@@ -39,9 +39,9 @@ def main(argv: Sequence[str]) -> int:
     parser.option("output_dir", default=".", help="where metrics.json goes; also on s3://. Default: this folder")
     options, values = parser.parse_with_settings(argv)
     bars = [_bar(text) for item in options.require for text in item.split(",")]
-    output = destination("output_dir", options.output_dir or ".")
+    output = destination("--output_dir", options.output_dir or ".")
     if not is_s3(output):
-        check_writable(Path(output))
+        check_writable("--output_dir", Path(output))
     with workspace() as scratch:
         scores = _score(open_model(options.model_dir, scratch), fetch("test", options.test, scratch), scratch, values)
     print_metrics({name: value for name, value in scores.items() if "baseline_" not in name})

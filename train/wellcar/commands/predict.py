@@ -56,7 +56,7 @@ def _destination(output: str | None, kind: str | None) -> tuple[str | None, str]
         if kind == "parquet" and sys.stdout.isatty():
             raise UserError("Parquet is not text. Add --output predictions.parquet.")
         return None, kind or "csv"
-    output = destination("output", output)
+    output = destination("--output", output)
     suffix = Path(output).suffix.lower()
     if output.endswith("/") or Path(output).is_dir() or (is_s3(output) and output.count("/") == 2):
         return f"{output.rstrip('/')}/predictions.{kind or 'csv'}", kind or "csv"
@@ -67,7 +67,7 @@ def _destination(output: str | None, kind: str | None) -> tuple[str | None, str]
 
 def _check_target(target: Path, inputs: list[Path]) -> None:
     if not target.exists():
-        check_writable(target.parent)
+        check_writable("--output", target.parent)
     elif any(map(target.samefile, inputs)):
         raise UserError(f"--output {target} is one of the input files. Write it somewhere else.")
 

@@ -2,24 +2,24 @@
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from wellcar.base import console
-from wellcar.base.errors import UserError
+from wellcar.base.errors import Diverged, UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.engine.batches.dataset import Batches, RankBatch
 from wellcar.engine.best import check_monitor
-from wellcar.engine.checkpoint.checkpointer import Saver
 from wellcar.engine.device import is_out_of_memory
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.evaluate import Scores, evaluate, finite
-from wellcar.engine.meter import Diverged
 from wellcar.engine.optimizers import Schedule
 from wellcar.engine.reporter import Reporter
 from wellcar.engine.state import TrainingState
 from wellcar.engine.stop import Stopped, StopRequest
+from wellcar.settings.values import seconds
 
 
 def describe_epochs(done: int) -> str:
@@ -54,13 +54,32 @@ class Length:
             )
 
 
-@dataclass
+class Every:
+    """An interval: a number of steps such as `200`, or a time such as `5m`."""
+
+    def __init__(self, interval: str) -> None:
+        self._steps = int(interval) if interval.isdecimal() else 0
+        self._seconds = math.inf if self._steps else float(seconds(interval))
+        self.restart()
+
+    def restart(self) -> None:
+        self._due = time.monotonic() + self._seconds
+
+    def by_step(self, step: int) -> bool:
+        return self._steps > 0 and step % self._steps == 0
+
+    def by_time(self, now: float) -> bool:
+        """Ranks' clocks differ, so they must vote on this."""
+        return now >= self._due
+
+
+@dataclass(kw_only=True)
 class Loop:
     state: TrainingState
     length: Length
     schedule: Schedule
     validation: Batches | None
-    saver: Saver | None
+    save_every: Every | None
     reporter: Reporter
     heartbeat: Heartbeat
     stop: StopRequest
@@ -68,20 +87,48 @@ class Loop:
     paused: float = 0
     """Seconds of this step that were not spent on training, and do not count towards its speed."""
     _warm: bool = False
+    _batches: Iterator[RankBatch] | None = None
 
     def run(self) -> None:
         """Train to the end. If asked to stop, save and raise Stopped."""
         try:
             while not self.finished():
-                self._train_epoch()
-                self._end_epoch()
+                if self._out_of_steps() or not self.step():
+                    self._heed(*self.votes.collect())
+                    self._end_epoch()
         except Stopped:
             self._save(wait=True)
             raise
         finally:
+            self._batches = None
             self.reporter.progress.hide()
         if self._warm:
             self._save(wait=True)
+
+    def step(self) -> bool:
+        """Train on the next batch, then report, save or stop if that is due. False if the epoch has no batch left."""
+        state, clock, every = self.state, time.monotonic, self.save_every
+        if self._batches is None:
+            self._batches = iter(state.batches)
+        began = clock()
+        self.heartbeat.beat(Phase.LOADING_A_BATCH)
+        batch = next(self._batches, None)
+        # The first step may compile for many minutes.
+        self.heartbeat.beat(Phase.TRAINING if self._warm else Phase.FIRST_STEP)
+        loaded = clock()
+        if batch is None or not self._train_on(batch):
+            self._batches = None
+            return batch is not None
+        if state.meter.due(loaded):
+            self._flush()
+        now = clock()
+        state.meter.seconds["data"] += loaded - began
+        state.meter.seconds["compute"] += now - loaded - self.paused
+        self.paused = 0
+        timely = every is not None and not state.checkpointer.busy() and state.world.is_main and every.by_time(now)
+        stop, save = self.votes.cast(self.stop.signal > 0, timely)
+        self._heed(stop, save or (every is not None and every.by_step(state.step)))
+        return True
 
     def finished(self) -> bool:
         state = self.state
@@ -91,43 +138,18 @@ class Loop:
     def _out_of_steps(self) -> bool:
         return self.state.step == self.length.max_steps
 
-    def _train_epoch(self) -> None:
-        state, beat, clock = self.state, self.heartbeat.beat, time.monotonic
-        shares = iter(state.batches)
-        while not self._out_of_steps():
-            began = clock()
-            beat(Phase.LOADING_A_BATCH)
-            share = next(shares, None)
-            # The first step may compile for many minutes.
-            beat(Phase.TRAINING if self._warm else Phase.FIRST_STEP)
-            if share is None:
-                break
-            loaded = clock()
-            if not self._step(share):
-                shares = iter(state.batches)
-                continue
-            if state.meter.due(loaded):
-                self._flush()
-            now = clock()
-            state.meter.seconds["data"] += loaded - began
-            state.meter.seconds["compute"] += now - loaded - self.paused
-            self.paused = 0
-            stop, save = self.votes.cast(self.stop.signal > 0, bool(self.saver and self.saver.due_by_time(now)))
-            self._heed(stop, save or bool(self.saver and self.saver.due_by_step(state.step)))
-        self._heed(*self.votes.collect())
-
     def _heed(self, stop: bool, save: bool) -> None:
         if stop:
             raise Stopped
         if save:
             self._save(wait=False)
 
-    def _step(self, share: RankBatch) -> bool:
+    def _train_on(self, batch: RankBatch) -> bool:
         """False if the batch did not fit in memory, and is to be taken again in smaller micro-batches."""
         state = self.state
         self.schedule.apply(state.step)
         try:
-            loss, count = state.stepper.backward(share)
+            loss, count = state.stepper.backward(batch)
         except RuntimeError as error:
             if not (is_out_of_memory(error) and state.stepper.can_retry and (size := state.batches.shrink())):
                 raise
@@ -137,7 +159,7 @@ class Loop:
         state.stepper.update()
         state.batches.position += 1
         state.step = self.heartbeat.step = state.step + 1
-        state.meter.add(state.step, loss, count, share.samples, share.tokens, state.stepper.readings)
+        state.meter.add(state.step, loss, count, batch.samples, batch.tokens, state.stepper.readings)
         self._warm = True
         for callback in state.callbacks:
             callback.on_step(state)
@@ -147,6 +169,18 @@ class Loop:
         state, epoch = self.state, self.state.epoch + 1
         if not state.batches.position:
             raise UserError(f"The loader gave no batch in epoch {epoch}. It is empty, or can be read only once.")
+        metrics = self._validate(epoch)
+        # An epoch that max_steps cut short stays open, so that a higher limit goes on from the same batch.
+        if not self._out_of_steps() or state.batches.position == state.batches.steps:
+            state.batches.next_epoch()
+            state.meter.reset()
+        for callback in state.callbacks:
+            callback.on_epoch(state, metrics)
+        (state.stop_requested,) = state.world.any(state.stop_requested)
+
+    def _validate(self, epoch: int) -> dict[str, float]:
+        """Evaluate, keep the weights if they are the best so far, and report. Returns the finite metrics."""
+        state = self.state
         draining = time.monotonic()
         self._flush()  # A GPU may still be many steps behind.
         began = time.monotonic()
@@ -163,13 +197,7 @@ class Loop:
             state.best.weights = state.weights()
         self.reporter.epoch(epoch, state.step, metrics, state.meter.seconds)
         state.scored_at, self._warm = state.step, True
-        # An epoch that max_steps cut short stays open, so that a higher limit goes on from the same batch.
-        if not self._out_of_steps() or state.batches.position == state.batches.steps:
-            state.batches.next_epoch()
-            state.meter.reset()
-        for callback in state.callbacks:
-            callback.on_epoch(state, finite(metrics))
-        (state.stop_requested,) = state.world.any(state.stop_requested)
+        return finite(metrics)
 
     def evaluate(self, batches: Batches, prefix: str) -> Scores:
         """Raises Stopped if asked to stop. Scoring changes nothing, so a resumed job does it again."""
@@ -192,10 +220,11 @@ class Loop:
         # In this order, since a collective that hangs shows when its step's loss is read, and saving is allowed time.
         self.reporter.points(state.meter.flush())
         self.heartbeat.beat(Phase.SAVING)
-        if self.saver:
-            self.saver.save(state.step, state.state_dict(), state.best.weights, state.parameter_names())
+        if self.save_every:
+            state.checkpoint()
+            self.save_every.restart()
             if wait:
-                self.saver.wait()
+                state.checkpointer.wait()
                 where = {"step": state.step, "epoch": state.epoch + 1}
                 self.reporter.note("saved", **where, seconds=state.meter.seconds, waited=time.monotonic() - began)
             state.meter.seconds["checkpoint"] += time.monotonic() - began

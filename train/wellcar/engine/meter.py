@@ -7,20 +7,13 @@ from typing import Any
 
 import torch
 
-from wellcar.base.errors import JobError
+from wellcar.base.errors import Diverged
 from wellcar.engine.step import Count
 from wellcar.journal.events import Event
 from wellcar.journal.writer import event
 
 _FLUSH_SECONDS = 0.5
 _HYPERPARAMETERS = ("lr", "weight_decay", "momentum", "dampening", "eps", "alpha", "rho", "lr_decay")
-
-
-class Diverged(JobError):
-    """The loss or the weights are no longer finite."""
-
-    def __str__(self) -> str:
-        return f"{self.args[0]} Lower lr, set clip_norm, or look for missing or huge values in the data."
 
 
 class Meter:
@@ -104,6 +97,7 @@ class Meter:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        self.settle()
         return {"sums": self.sums, "seconds": self.seconds}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -16,14 +16,13 @@ from wellcar.base.secrets import redact
 from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best, check_monitor
 from wellcar.engine.callbacks import Callback
-from wellcar.engine.checkpoint.checkpointer import Saver
 from wellcar.engine.checkpoint.format import Checkpoints
 from wellcar.engine.checkpoint.snapshot import check_finite
 from wellcar.engine.device import describe_device, matrix_products
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.evaluate import finite, has_chart
-from wellcar.engine.loop import Length, Loop, describe_epochs
+from wellcar.engine.loop import Every, Length, Loop, describe_epochs
 from wellcar.engine.meter import Meter
 from wellcar.engine.optimizers import Schedule
 from wellcar.engine.profiling import Profile
@@ -72,33 +71,38 @@ class Session:
             raise UserError(
                 f"monitor is {settings.monitor}, but there is no validation data. Give some, or monitor loss."
             )
-        default = (
-            "val_loss" if validation and (keep_best or settings.patience) else "loss" if settings.patience else None
-        )
+        default = "loss" if settings.patience else None
+        if validation and (keep_best or settings.patience):
+            default = "val_loss"
         if settings.compile:
             # FSDP's hooks around each block cannot be compiled, and like blocks share one graph.
             for part in parallel.blocks or [parallel.model]:
                 compile_model(part, settings.compile_mode)
+        # Hosts may have been given different ones.
+        log_every, checkpoint_every = world.broadcast((settings.log_every, settings.checkpoint_every))
+        self.io = io
         self.state = TrainingState(
-            Stepper(parallel, optimizer, settings),
-            train,
-            Meter(optimizer, world.broadcast(settings.log_every)),
-            Best.of(settings, default),
-            callbacks,
+            stepper=Stepper(parallel, optimizer, settings),
+            batches=train,
+            meter=Meter(optimizer, log_every),
+            best=Best.of(settings, default),
+            callbacks=callbacks,
+            checkpoints=io.checkpoints,
+            journal=io.journal,
         )
         steps_alone = settings.max_steps and "epochs" not in settings.model_fields_set
         length = Length(None if steps_alone else settings.epochs, settings.max_steps, train.steps)
         progress = Progress(length.total_steps, length.total_epochs, io.attended and sys.stderr.isatty())
         self.loop = Loop(
-            self.state,
-            length,
-            Schedule(optimizer, settings, length.total_steps),
-            validation,
-            Saver(io.checkpoints, settings, world, io.journal) if io.checkpoints else None,
-            Reporter(io.journal, progress, world.is_main),
-            io.heartbeat,
-            StopRequest(io.heartbeat, io.supervised, alone=world.size == 1),
-            Votes(world),
+            state=self.state,
+            length=length,
+            schedule=Schedule(optimizer, settings, length.total_steps),
+            validation=validation,
+            save_every=Every(checkpoint_every) if io.checkpoints else None,
+            reporter=Reporter(io.journal, progress, world.is_main),
+            heartbeat=io.heartbeat,
+            stop=StopRequest(io.heartbeat, io.supervised, alone=world.size == 1),
+            votes=Votes(world),
         )
         io.heartbeat.sharded = parallel.sharded
         self._profile = None
@@ -107,7 +111,7 @@ class Session:
             self.state.callbacks = [*callbacks, self._profile]
 
     def run(self, export: Callable[[Result], None]) -> Result:
-        """Rank 0 calls `export`, also after a stop, while the others wait. Then `stop_signal` says what stopped it."""
+        """Rank 0 calls `export`, also after a stop, while the others wait."""
         state, loop = self.state, self.loop
         with loop.stop.listening(), matrix_products(state.stepper.precision):
             loop.heartbeat.beat(Phase.JOINING_OTHER_RANKS)
@@ -117,8 +121,8 @@ class Session:
             for callback in state.callbacks:
                 callback.on_start(state)
             self._announce()
-            if loop.saver:
-                state.check_savable()
+            if loop.save_every:
+                state.checkpointer.check_savable()
             state.world.barrier()  # Or a slow callback on one rank would be waited for in NCCL, which has a time-out.
             try:
                 with self._profile.closing() if self._profile else contextlib.nullcontext():
@@ -139,10 +143,6 @@ class Session:
             self._export(export, result)
             state.world.barrier()
         return result
-
-    @property
-    def stop_signal(self) -> int:
-        return self.loop.stop.signal
 
     def _announce(self) -> None:
         state, loop, batches = self.state, self.loop, self.state.batches

@@ -1,6 +1,7 @@
 """Everything that changes as a model trains, and so everything that a checkpoint holds."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,27 @@ from wellcar.engine import randomness
 from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best
 from wellcar.engine.callbacks import Callback
-from wellcar.engine.checkpoint.format import check_version, read_state, write_state
-from wellcar.engine.checkpoint.snapshot import Snapshot
+from wellcar.engine.checkpoint.checkpointer import Checkpointer, Kind, Part
+from wellcar.engine.checkpoint.format import Checkpoints, check_version, read_state, write_state
+from wellcar.engine.checkpoint.snapshot import Snapshot, check_finite
 from wellcar.engine.meter import Meter
 from wellcar.engine.step import Stepper
-
-_LARGE = ("model", "optimizer", "best_weights")
+from wellcar.journal.writer import Journal
 
 
 class TrainingState:
     """It is also the `Run` that callbacks see."""
 
     def __init__(
-        self, stepper: Stepper, batches: Batches, meter: Meter, best: Best, callbacks: Sequence[Callback]
+        self,
+        *,
+        stepper: Stepper,
+        batches: Batches,
+        meter: Meter,
+        best: Best,
+        callbacks: Sequence[Callback],
+        checkpoints: Checkpoints | None,
+        journal: Journal | None,
     ) -> None:
         self.stepper, self.batches, self.meter, self.best, self.callbacks = stepper, batches, meter, best, callbacks
         self.parallel, self.world = stepper.parallel, stepper.parallel.world
@@ -31,6 +40,9 @@ class TrainingState:
         self.scored_at = 0
         """The step after which an epoch's metrics were last taken."""
         self.stop_requested = False
+        self.defaults: Mapping[str, Any] = {}
+        """The values of the settings that were not given. They are read before there is a state to load them into."""
+        self.checkpointer = Checkpointer(self._parts(), self.world, checkpoints, journal)
 
     @property
     def model(self) -> nn.Module:
@@ -52,11 +64,11 @@ class TrainingState:
         self.stop_requested = True
 
     def save(self, path: str | Path) -> None:
-        state = Snapshot(self.world.is_main).take(self.state_dict())
+        state = self.checkpointer.state_dict()
         if self.world.is_main:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             with open(path, "wb") as file:
-                write_state({**state, "best_weights": self.best.weights}, file)
+                write_state(state, file)
 
     def restore(self, path: str | Path) -> None:
         state = None
@@ -66,6 +78,16 @@ class TrainingState:
             check_version(state["format_version"], str(path))
         self.load_state_dict(state)
 
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Only rank 0 has the state. Every rank must call this."""
+        # A checkpoint without `usual_count` has a loss scale that suits the batch size.
+        self.checkpointer.load_state_dict(state and {"usual_count": self.parallel.task.settings.batch_size, **state})
+
+    def checkpoint(self) -> None:
+        """Start to write one. Weights that are not finite are never saved."""
+        names, step = self.parameter_names(), self.step
+        self.checkpointer.save(step, lambda state: check_finite(state["model"], names, step))
+
     def weights(self) -> dict[str, Any]:
         """A whole copy on rank 0's CPU. Every rank must call this."""
         return Snapshot(self.world.is_main).take(self.model.state_dict())
@@ -73,59 +95,42 @@ class TrainingState:
     def parameter_names(self) -> list[str]:
         return [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
 
-    def check_savable(self) -> None:
-        """State that no checkpoint can hold must not show only when the training has been paid for."""
-        Snapshot(keep=False).take({name: part.state_dict() for name, part in self._parts().items()})
-
-    def state_dict(self) -> dict[str, Any]:
-        """Live tensors, without the best weights. Every rank must call this."""
-        self.meter.settle()
-        own = {
-            "random": randomness.capture(self.world.device),
-            "batches": self.batches.state_dict(),
-            "statistics": {name: buffer.cpu() for name, buffer in self.parallel.own_statistics().items()},
+    def _parts(self) -> dict[str, Part]:
+        """In the order in which they are loaded. Their names are the keys of a checkpoint."""
+        parallel, stepper, world = self.parallel, self.stepper, self.world
+        parts = {
+            "meter": Part.of(Kind.REPLICATED, self.meter),
+            "step": Part.attribute(Kind.REPLICATED, self, "step"),
+            "scored_at": Part.attribute(Kind.REPLICATED, self, "scored_at"),
+            "told_to_stop": Part(
+                Kind.REPLICATED, lambda: world.any(self.stop_requested)[0], partial(setattr, self, "stop_requested")
+            ),
+            "task": Part(Kind.REPLICATED, lambda: parallel.task.state, _read_earlier),
+            "defaults": Part(Kind.REPLICATED, lambda: self.defaults, _read_earlier),
+            "model": Part(Kind.SHARDED, self.model.state_dict, parallel.load_weights),
+            "outside": Part(Kind.REPLICATED, lambda: parallel.outside, parallel.load_outside),
+            "optimizer": Part(
+                Kind.SHARDED, lambda: self.optimizer.state_dict(), partial(parallel.load_optimizer, self.optimizer)
+            ),
+            "best": Part.of(Kind.REPLICATED, self.best),
+            "best_weights": Part.attribute(Kind.CONSTANT, self.best, "weights"),
         }
-        return {
-            "step": self.step,
-            "scored_at": self.scored_at,
-            "told_to_stop": self.world.any(self.stop_requested)[0],
-            "usual_count": self.stepper.usual_count,
-            "task": self.parallel.task.state,
-            "model": self.model.state_dict(),
-            "outside": self.parallel.outside,
-            "optimizer": self.optimizer.state_dict(),
-            "ranks": self.world.gather(own),
-            **{name: part.state_dict() for name, part in self._parts().items()},
+        if stepper.scaler:
+            parts["scaler"] = Part.of(Kind.REPLICATED, stepper.scaler)
+            parts["usual_count"] = Part.attribute(Kind.REPLICATED, stepper, "usual_count")
+        for index, callback in enumerate(item for item in self.callbacks if hasattr(item, "state_dict")):
+            parts[f"callback {index} {type(callback).__name__}"] = Part.of(Kind.UNKNOWN, callback)
+        return parts | {
+            "batches": Part.of(Kind.PER_RANK, self.batches),
+            "statistics": Part(Kind.PER_RANK, parallel.statistics, parallel.load_statistics),
+            "random": Part(
+                Kind.PER_RANK,
+                partial(randomness.capture, world.device),
+                partial(randomness.restore, device=world.device),
+                join=lambda: randomness.seed_all(randomness.derive("joined", world.rank, self.step), world.device),
+            ),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """Only rank 0 has the state. Every rank must call this."""
-        large = {name: (state or {}).get(name) for name in _LARGE}
-        small = self.world.broadcast({name: value for name, value in (state or {}).items() if name not in _LARGE})
-        self.step, self.scored_at, self.stop_requested = small["step"], small["scored_at"], small["told_to_stop"]
-        self.parallel.load_weights(large["model"])
-        for parameter, saved in zip(self.parallel.outside, small.get("outside", ()), strict=False):
-            parameter.data.copy_(saved)
-        self.parallel.load_optimizer(self.optimizer, large["optimizer"])
-        self.best.weights = large["best_weights"]
-        for name, part in self._parts().items():
-            if name in small:
-                part.load_state_dict(small[name])
-        if self.stepper.scaler:
-            # A checkpoint without it has a loss scale that suits the batch size.
-            self.stepper.usual_count = small.get("usual_count", self.parallel.task.settings.batch_size)
-        ranks = small["ranks"]
-        self.batches.load_state_dict(ranks[self.rank % len(ranks)]["batches"])
-        if self.rank < len(ranks):
-            for name, buffer in self.parallel.own_statistics().items():
-                buffer.copy_(ranks[self.rank].get("statistics", {}).get(name, buffer))
-            randomness.restore(ranks[self.rank]["random"], self.world.device)
-        else:
-            randomness.seed_all(randomness.derive("joined", self.rank, self.step), self.world.device)
 
-    def _parts(self) -> dict[str, Any]:
-        stateful = [callback for callback in self.callbacks if hasattr(callback, "state_dict")]
-        parts: dict[str, Any] = {f"callback {index} {type(item).__name__}": item for index, item in enumerate(stateful)}
-        if self.stepper.scaler:
-            parts["scaler"] = self.stepper.scaler
-        return {"meter": self.meter, "best": self.best, **parts}
+def _read_earlier(_: object) -> None:
+    """The part was needed to build the model, so it has been read already."""

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ class Stopped(BaseException):
 
 class StopRequest:
     def __init__(self, heartbeat: Heartbeat, supervised: bool, alone: bool) -> None:
-        self.signal = 0
+        self.signal, self.at = 0, 0.0
         self._heartbeat, self._supervised, self._alone = heartbeat, supervised, alone
 
     @contextlib.contextmanager
@@ -30,7 +31,8 @@ class StopRequest:
                 signal.signal(number, signal.SIG_IGN if self._supervised else handler or signal.SIG_DFL)
 
     def _handle(self, number: int, _frame: Any) -> None:
-        again, self.signal = bool(self.signal), self.signal or number
+        again = bool(self.signal)
+        self.signal, self.at = self.signal or number, self.at or time.monotonic()
         if again and not self._supervised and number == signal.SIGINT:
             raise KeyboardInterrupt
         # The supervisor repeats its signal. A batch that is still loading then is not waited for: between two steps

@@ -14,7 +14,7 @@ from wellcar.base import console, secrets
 from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
 from wellcar.settings.job_file import SECTIONS
-from wellcar.settings.schema import Settings
+from wellcar.settings.schema import LaunchSettings
 
 _CODE = (".py", ".sh", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h")
 _CONFIGURATION = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".jinja", ".j2")
@@ -113,7 +113,7 @@ def imported_names(file: Path) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def project_files(settings: Settings, channels: Mapping[str, Channel]) -> list[Path]:
+def project_files(settings: LaunchSettings, channels: Mapping[str, Channel]) -> list[Path]:
     """Code and configuration, without what the job reads as data or writes, which may lie in the same folder."""
     root = Path(str(settings.source_dir))
     places = (settings.config, settings.output_dir, settings.model_dir, settings.checkpoint_dir)
@@ -132,7 +132,7 @@ def project_files(settings: Settings, channels: Mapping[str, Channel]) -> list[P
         raise UserError(f"Setting source_dir: cannot read {error.filename}: {error.strerror}.") from None
 
 
-def keep_task(file: Path, name: str, settings: Settings, channels: Mapping[str, Channel], folder: Path) -> str:
+def keep_task(file: Path, name: str, settings: LaunchSettings, channels: Mapping[str, Channel], folder: Path) -> str:
     """Copy the class `name`'s `file` and its project into `folder`. Returns the file there that gives the class."""
     root = Path(settings.source_dir) if settings.source_dir else file.parent
     if settings.source_dir:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,10 @@ class Identity:
     """Only those that were given, so that a setting added in a later release changes no fingerprint."""
     data: Mapping[str, str]
     code: str = ""
+    withheld: Mapping[str, str] = field(default_factory=dict)
+    """A seal for each value that is hidden because it may be a secret, but may also change the result."""
+    sealed: bool = True
+    """Whether the seals count. They don't for a job that was begun by a release which left those values out."""
 
     @property
     def fingerprint(self) -> str:
@@ -31,6 +35,8 @@ class Identity:
 
     def to_json(self) -> str:
         parts = {"settings": self.settings, "data": self.data, "code": self.code}
+        if self.withheld and self.sealed:
+            parts["withheld"] = self.withheld
         return json.dumps(parts, sort_keys=True, default=str)
 
     def differences(self, stored: str) -> list[str]:
@@ -40,6 +46,7 @@ class Identity:
             f"{name} is {mine['settings'].get(name, 'not given')} (was {other['settings'].get(name, 'not given')})"
             for name in _unequal(mine["settings"], other["settings"])
         ]
+        found += [f"{name} differs" for name in _unequal(self.withheld, other.get("withheld", {}))]
         found += [f"the {name} data differs" for name in _unequal(mine["data"], other["data"])]
         return [*found, "the code differs"] if mine["code"] != other["code"] else found
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from wellcar.job.channel import Channel
 from wellcar.job.fingerprint import Identity
-from wellcar.settings.schema import Settings
+from wellcar.settings.schema import LaunchSettings
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ class Folders:
     """The folder that holds `output` beside other local runs, if the user named no output folder."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     name: str
     values: Mapping[str, Any]
     """The settings as they were given, for a user's task or script to decode."""
-    settings: Settings
-    """A built-in task's. Of a user's task, only `task` and those that do not affect the result are known yet."""
+    settings: LaunchSettings
+    """`source_dir`, `script` and the file of `task` are absolute paths on this host."""
     channels: Mapping[str, Channel]
     cluster: Cluster
     folders: Folders
@@ -70,3 +70,7 @@ class Job:
     """Values that the platform mixed with keys of its own. They count only if they name a setting."""
     attended: bool
     """Whether a terminal means that a person is watching. SageMaker's local mode logs through one."""
+    installs_package: bool = False
+    """Whether a project that has a setup.py is installed, as AWS's toolkit does."""
+    earlier_checkpoints: str | None = None
+    """Where `resume_from` holds checkpoints of this same job."""

@@ -7,6 +7,7 @@ import re
 import signal
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,18 @@ from wellcar.job.fingerprint import Identity
 from wellcar.journal.writer import Journal
 from wellcar.library.fingerprint import identify
 from wellcar.library.objective import NetworkTask
+from wellcar.platforms.platform import Platform
 from wellcar.settings.schema import Settings
 from wellcar.settings.values import validate
-from wellcar.staging.folders import check_writable, checkpoint_location, local_folder
+from wellcar.staging.folders import checkpoint_location
 from wellcar.staging.request import find_platform
-from wellcar.storage.store import open_store
+from wellcar.storage.checkpoint_folder import job_store, say_what_differs, start_over
+from wellcar.storage.location import check_writable, local_folder
 from wellcar.supervisor.outcome import Outcome, explain, stopped_by
-from wellcar.supervisor.record import Record, say_what_differs, start_over
+from wellcar.supervisor.record import Record
+from wellcar.supervisor.stop import Deadline
 from wellcar.tracking.user_log import JOURNAL_VARIABLE, attach
-from wellcar.worker.train import write_outputs, write_summary
+from wellcar.worker.train import run_session
 
 # Settings that the objects given to `run`, or the way that the program was started, already decide.
 _DECIDED = {
@@ -117,26 +121,32 @@ class Trainer:
             identify(settings, loaders, network, optimizer, loss_func, world.size) if location else Identity({}, {})
         )
         with contextlib.ExitStack() as cleanup:
-            record, around = self._surround(cleanup, settings, world, location, identity, type(network).__name__)
+            record, io = self._open_run(cleanup, settings, world, location, identity, type(network).__name__)
+            deadline = Deadline(settings.stop_timeout or (_platform() if record else Platform).stop_timeout)
             try:
-                result, number = self._train(task, network, optimizer, loaders, world, around, folder)
-                outcome = Outcome() if result.complete else stopped_by(number or signal.SIGTERM)
+                session = self._session(task, network, optimizer, loaders, world, io)
+                if session.loop.schedule.active:
+                    cleanup.callback(session.loop.schedule.scale, 1)
+                outcome, result = run_session(session, folder, partial(_without_wrappers, network))
+                deadline.begin(session.loop.stop.signal, session.loop.stop.at)
             except BaseException as error:
                 outcome = _ending(error)
                 raise
             finally:
                 attach(None)
+                if outcome.stopped:
+                    deadline.begin(outcome.code - 128)
                 if record:
                     record.close(outcome)
-                    record.deliver((settings.stop_timeout or 8) / 2 if outcome.stopped else None)
+                    record.deliver(deadline.left("trackers"))
         if folder and result.complete:
             console.say(f"Model: {folder}")
         # A signal that came too late to cut this run short must still end the program.
-        if number or not result.complete:
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + (number or signal.SIGTERM))
+        if deadline.signal:
+            raise KeyboardInterrupt if deadline.signal == signal.SIGINT else SystemExit(128 + deadline.signal)
         return result.metrics
 
-    def _surround(
+    def _open_run(
         self,
         cleanup: contextlib.ExitStack,
         settings: Settings,
@@ -146,40 +156,37 @@ class Trainer:
         name: str,
     ) -> tuple[Record | None, RunIO]:
         """Start a run's record, or join that of the job which this program runs inside."""
-        store = open_store(location).child(identity.fingerprint) if location else None
+        store = job_store(location, identity) if location else None
         checkpoints = Checkpoints(store, settings.keep_checkpoints) if store else None
         if not world.is_main:
             return None, RunIO(None, checkpoints)
         if location:
-            say_what_differs(identity, [open_store(location)])
+            say_what_differs(identity, [location])
         if joined := os.environ.get(JOURNAL_VARIABLE):
             if store and settings.fresh:
                 start_over(store)
             return None, RunIO(Journal(Path(joined)), checkpoints)
         output = local_folder("output_dir", settings.output_dir)
         folder = output or Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="wellcar-")))
-        check_writable("output_dir", folder)
         record = Record(folder, store, settings)
         cleanup.callback(record.release)
-        platform = find_platform(os.environ).read(os.environ)
+        platform = _platform()
         name = settings.run_name or platform.job_name or name
         # One platform job may call `run` many times, and `fresh` holds for each.
         record.open(name, identity, dataclasses.replace(platform, job_name=None), None, self._live)
         return record, RunIO(record.journal, checkpoints, attended=platform.attended)
 
-    def _train(
+    def _session(
         self,
         task: NetworkTask,
         network: nn.Module,
         optimizer: torch.optim.Optimizer,
         loaders: Mapping[str, Any],
         world: World,
-        around: RunIO,
-        folder: Path | None,
-    ) -> tuple[Result, int]:
-        """Returns the result, and the signal that stopped the run, if one did."""
-        settings, journal = task.settings, around.journal
-        attach(journal, lambda: around.heartbeat.step)
+        io: RunIO,
+    ) -> Session:
+        settings, journal = task.settings, io.journal
+        attach(journal, lambda: io.heartbeat.step)
         if "seed" in settings.model_fields_set:
             randomness.seed_all((settings.seed + world.rank) % 2**32, world.device)
         for group in optimizer.param_groups if "lr" in settings.model_fields_set else ():
@@ -192,23 +199,16 @@ class Trainer:
             fit_state(optimizer)
         sets = {name: LoaderBatches(loader, settings, world) for name, loader in loaders.items()}
         callbacks = [*self._callbacks, *task.callbacks(), *(histogram_callbacks(settings, journal) if journal else ())]
-        session = Session(parallel, optimizer, sets, callbacks, around, keep_best=False)
-        checkpoint = around.checkpoints.newest() if around.checkpoints and world.is_main else None
+        session = Session(parallel, optimizer, sets, callbacks, io, keep_best=False)
+        checkpoint = io.checkpoints.newest() if io.checkpoints and world.is_main else None
         if world.broadcast(checkpoint is not None):
             session.state.load_state_dict(checkpoint)
-        del checkpoint
-        if journal:
-            write_summary(journal, network)
+        return session
 
-        def export(result: Result) -> None:
-            plain = dataclasses.replace(result, weights=_without_wrappers(network, result.weights))
-            write_outputs(plain, task, network, folder, journal)
 
-        try:
-            return session.run(export), session.stop_signal
-        finally:
-            if session.loop.schedule.active:
-                session.loop.schedule.scale(1)
+def _platform() -> Platform:
+    platform: Platform = find_platform(os.environ).read(os.environ)
+    return platform
 
 
 def _check_optimizer(optimizer: torch.optim.Optimizer, network: nn.Module) -> None:
@@ -221,9 +221,11 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, network: nn.Module) -> No
         )
 
 
-def _without_wrappers(network: nn.Module, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _without_wrappers(network: nn.Module, result: Result) -> Result:
     prefix = "module." if isinstance(network, nn.DataParallel) else ""
-    return {re.sub(r"(^|(?<=\.))_orig_mod\.", "", name).removeprefix(prefix): value for name, value in weights.items()}
+    weights = result.weights.items()
+    plain = {re.sub(r"(^|(?<=\.))_orig_mod\.", "", name).removeprefix(prefix): value for name, value in weights}
+    return dataclasses.replace(result, weights=plain)
 
 
 def _ending(error: BaseException) -> Outcome:

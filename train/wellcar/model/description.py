@@ -3,6 +3,7 @@
 import hashlib
 import json
 import tempfile
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from wellcar.base.secrets import HIDDEN
 from wellcar.job.channel import Channel, is_marker
 from wellcar.settings.values import canonical
 from wellcar.storage.archive import is_archive, unpack
-from wellcar.storage.s3 import download, is_s3
+from wellcar.storage.location import bring_here
 from wellcar.tasks.catalogue import BUILT_IN
 
 FORMAT_VERSION = 1
@@ -44,7 +45,7 @@ class SavedModel:
 def open_model(location: str | Path, scratch: Path) -> SavedModel:
     """`location` is a folder, an archive or an s3:// location. What must be unpacked or fetched goes into `scratch`."""
     name = str(location)
-    path = download(name, Path(tempfile.mkdtemp(dir=scratch))) if is_s3(name) else Path(name).expanduser().absolute()
+    path = bring_here("The model", name, scratch / f"download-{uuid.uuid4().hex}")
     try:
         found = _find(path, scratch, name)
     except FileNotFoundError:

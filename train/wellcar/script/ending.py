@@ -3,14 +3,20 @@
 import dataclasses
 import itertools
 import re
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wellcar.base import machine
-from wellcar.supervisor.outcome import CAUSE_CHARACTERS, DETAIL_CHARACTERS, LIBRARIES, LOST_PEER, Outcome, stopped_by
+from wellcar.supervisor.outcome import (
+    CAUSE_CHARACTERS,
+    DETAIL_CHARACTERS,
+    FRAME,
+    LOST_PEER,
+    Outcome,
+    describe_signal,
+    stopped_by,
+    users_place,
+)
 
-_FRAME = re.compile(r'File "(.+)", line (\d+)(?:,? in (\S+))?')
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 # A launcher's report of its child's failure, and what Python prints of errors that end nothing.
 _NOT_THE_CAUSE = re.compile(r"ChildFailedError|CalledProcessError|KeyboardInterrupt")
@@ -43,7 +49,7 @@ def explain_ending(ending: Ending) -> Outcome:
     details = "\n".join(lines)[-DETAIL_CHARACTERS:]
     last = next((line.strip() for line in reversed(lines) if line.strip()), "")[:CAUSE_CHARACTERS]
     if ending.returncode < 0:
-        message = _death(ending, details)
+        message = describe_signal(ending.who, -ending.returncode, details, ending.oom_kills)
     elif error and code == 1:
         message = f"{error[0]}{error[1]}" + ("" if ending.who in error[1] else f" [{ending.who}]")
     else:
@@ -67,27 +73,11 @@ def _last_error(lines: Sequence[str]) -> tuple[str, str] | None:
             continue
         following = itertools.takewhile(lambda line: not _AFTER_A_MESSAGE.match(line), lines[end + 1 : end + 8])
         said = " ".join(" ".join([lines[end], *following]).split())[:CAUSE_CHARACTERS]
-        error = said.partition(" Exception ignored")[0], _place(_FRAME.findall("\n".join(lines[start + 1 : end]))[::-1])
+        error = (
+            said.partition(" Exception ignored")[0],
+            users_place(FRAME.findall("\n".join(lines[start + 1 : end]))[::-1]),
+        )
         if not _NOT_THE_CAUSE.search(lines[end]):
             return error
         fallback = fallback or (None if lines[end].startswith("KeyboardInterrupt") else error)
     return fallback
-
-
-def _death(ending: Ending, details: str) -> str:
-    number = -ending.returncode
-    if number == signal.SIGKILL:
-        certain = machine.oom_kills() > ending.oom_kills
-        cause = "ran out of memory and was killed" if certain else "was killed by SIGKILL, most likely out of memory"
-        return f"{ending.who} {cause}. The limit is {machine.memory_limit() / 2**30:.1f} GiB."
-    place = _place(_FRAME.findall(details.partition("Current thread")[2]))
-    return f"{ending.who} crashed: {signal.strsignal(number)} (signal {number}){place}."
-
-
-def _place(frames: Sequence[tuple[str, str, str]]) -> str:
-    """`frames` are innermost first."""
-    own = [frame for frame in frames if not frame[0].startswith(LIBRARIES) and "/site-packages/" not in frame[0]]
-    if not frames:
-        return ""
-    file, line, function = (own or frames)[0]
-    return f" (in {function + ', ' if function else ''}{file.replace('/./', '/')}, line {line})"

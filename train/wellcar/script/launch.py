@@ -1,6 +1,5 @@
-"""In the supervisor: settle how the script is started, and which run it belongs to."""
+"""In the supervisor: settle how the script is started."""
 
-import contextlib
 import os
 import shlex
 import socket
@@ -10,17 +9,16 @@ from pathlib import Path
 from wellcar.base import secrets
 from wellcar.job.job import Job
 from wellcar.journal.events import FILE_NAME
-from wellcar.journal.facts import Facts
 from wellcar.journal.writer import Journal
 from wellcar.script.toolkit import ask_toolkit
 from wellcar.settings.arguments import fill
 from wellcar.settings.values import literal
-from wellcar.staging.folders import check_writable
-from wellcar.staging.request import Request
-from wellcar.storage.checkpoint_folder import restore_segments
+from wellcar.staging.request import Request, failure_file
+from wellcar.storage.location import check_writable
 from wellcar.storage.s3 import is_s3
-from wellcar.storage.store import Store, open_store
-from wellcar.supervisor.record import start_over
+from wellcar.supervisor.monitor import SCRIPT
+from wellcar.supervisor.ranks import Devices
+from wellcar.supervisor.supervise import Program, signature
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -40,20 +38,20 @@ def wants_ranks(request: Request) -> bool:
     return bool(request.settings.processes or (request.settings.hosts or 1) > 1 or request.platform.wants_ranks)
 
 
-def record_store(job: Job) -> Store:
-    """The checkpoint folder is the script's, so what continues the run is hidden there.
+def script_program(request: Request, job: Job, devices: Devices, python: str) -> Program:
+    """`python` is the script's. The workers that start it run this process's."""
+    launch = _prepare_launch(request, job, python)
+    return Program(
+        entry="wellcar.script.run:run_script",
+        arguments=[job, launch],
+        signature=signature(job),
+        processes=devices.processes,
+        variables=devices.variables,
+        policy=SCRIPT,
+    )
 
-    A script runs again from the top, whatever it did before. After a finished run, that is a new run.
-    """
-    store = open_store(job.folders.checkpoints).child(".wellcar").child(job.identity.fingerprint)
-    with contextlib.suppress(OSError):  # Opening the record reports it.
-        restore_segments(store, history := job.scratch / FILE_NAME)
-        if (Facts().read(history).status or {}).get("status") == "finished":
-            start_over(store)
-    return store
 
-
-def prepare_launch(request: Request, job: Job, python: str, failure: Path) -> Launch:
+def _prepare_launch(request: Request, job: Job, python: str) -> Launch:
     settings, folders = job.settings, job.folders
     check_writable("output_dir", folders.output)
     check_writable("model_dir", folders.model)
@@ -80,7 +78,12 @@ def prepare_launch(request: Request, job: Job, python: str, failure: Path) -> La
     }
     program = f"./{entry}" if root == code else str(file)
     folder = _writable(root, job.scratch / "code") if root else Path.cwd()
-    return Launch([*_interpreter(file, python), program, *answer.flags], folder, variables, failure)
+    return Launch(
+        [*_interpreter(file, python), program, *answer.flags],
+        folder,
+        variables,
+        failure_file([], os.environ, folders.output),
+    )
 
 
 def _note_start(request: Request, job: Job, entry: str) -> None:

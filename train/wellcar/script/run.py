@@ -33,8 +33,6 @@ _KEPT_LINES = 500
 _KEPT_CHARACTERS = 2000
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _POLL = 0.1
-# A script may be saving at any moment, so a stop gives it the whole of its time.
-_PHASE = Phase.SAVING
 # After the script has exited, this is how long its background processes may keep its pipes busy.
 _DRAIN_SECONDS = 2
 
@@ -92,7 +90,7 @@ def run_script(heartbeat: Heartbeat, job: Job, launch: Launch) -> Outcome:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
-    heartbeat.beat(_PHASE)
+    heartbeat.beat(Phase.RUNNING_A_SCRIPT)
     read_words(job.settings.script_args)  # For the secrets among them.
     journal = Journal(job.folders.output / FILE_NAME)
     printed = PrintedMetrics(journal) if os.environ["RANK"] == "0" else None
@@ -101,7 +99,7 @@ def run_script(heartbeat: Heartbeat, job: Job, launch: Launch) -> Outcome:
     with _started(launch, _environment(job, launch, journal, is_main=printed is not None)) as process:
         for _ in _follow(process, (out, err), signals, is_python=str(job.settings.script).endswith(".py")):
             if out.spoke() | err.spoke():
-                heartbeat.beat(_PHASE)
+                heartbeat.beat(Phase.RUNNING_A_SCRIPT)
             if printed:
                 printed.publish()
     name = Path(str(job.settings.script)).name

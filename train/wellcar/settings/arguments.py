@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from wellcar.base import secrets
@@ -56,6 +57,11 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
             raise UserError("--channel takes NAME=PATH, as in --channel extra=data/extra.")
         channels[channel] = location
     return Arguments(merge(*given), channels)
+
+
+def wants_help(argv: Sequence[str]) -> bool:
+    """A `--help` after `--` is the script's."""
+    return not {"--help", "-h"}.isdisjoint(takewhile("--".__ne__, argv))
 
 
 def with_job_file(argv: Sequence[str]) -> list[str]:

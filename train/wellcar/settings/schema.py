@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field, field_validator
 from wellcar.base.secrets import redact
 from wellcar.settings.values import Model, Seconds, seconds
 
+_TASK = "`tabular`, `image`, `text`, `lm` or `path/to/file.py:Name`. Default: told from the data."
+
 
 def _pairs(value: Any) -> Any:
     """Not a method: one of the same name in a task's settings would replace it."""
@@ -76,9 +78,7 @@ def without_idle_tracking(params: Mapping[str, Any]) -> dict[str, Any]:
 class RecipeSettings(Model):
     """What is trained, and how. Changing one of these makes a different job."""
 
-    task: str | None = Field(
-        None, description="`tabular`, `image`, `text`, `lm` or `path/to/file.py:Name`. Default: told from the data."
-    )
+    task: str | None = Field(None, description=_TASK)
     target: str | None = Field(None, description="The label column, by name or 0-based index.")
     model: str | None = Field(None, description="The architecture or pretrained model. Default: the task's.")
     batch_size: int = Field(64, ge=1, description="The global batch, whatever the number of processes.")
@@ -150,7 +150,9 @@ class RunSettings(Model):
     workers: int | None = Field(
         None, ge=0, description="Data-loading processes for each rank. Default: 0 on the CPU, up to 8 on a GPU."
     )
-    processes: int | None = Field(None, ge=1, description="Ranks on this host. Default: one for each GPU, or 1.")
+    processes: int | None = Field(
+        None, ge=1, description="Ranks on this host. Default: one for each GPU, but 1 for `tabular` or without GPUs."
+    )
     strategy: Literal["ddp", "fsdp", "hsdp"] = Field(
         "ddp", description="`ddp` copies the model to each rank, `fsdp` shards it, and `hsdp` shards it on each host."
     )
@@ -180,11 +182,17 @@ class RunSettings(Model):
         return text
 
 
-class Settings(TrackingSettings, RunSettings, RecipeSettings):
-    """All settings, flat and immutable. Subclass it to add a task's own, or to change defaults."""
+class LaunchSettings(TrackingSettings, RunSettings):
+    """What a supervisor can know without the task, which may declare the other settings anew."""
+
+    task: str | None = Field(None, description=_TASK)
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         yield from redact(dict(self)).items()
+
+
+class Settings(LaunchSettings, RecipeSettings):
+    """All settings, flat and immutable. Subclass it to add a task's own, or to change defaults."""
 
 
 def affects_result(name: str) -> bool:

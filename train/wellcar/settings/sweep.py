@@ -1,6 +1,5 @@
 """The `sweep` section of a job file. `tune` runs it, and `check` finds its mistakes."""
 
-import difflib
 import json
 import math
 from collections.abc import Collection, Mapping
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from wellcar.base.errors import UserError
+from wellcar.base.errors import UserError, did_you_mean
 from wellcar.base.secrets import is_secret
 from wellcar.settings.schema import Settings, affects_result
 from wellcar.settings.values import Model, canonical, merge, validate
@@ -69,8 +68,9 @@ def read_sweep(section: Any, overrides: Mapping[str, Any] | None = None) -> Swee
     known = SweepSettings.model_fields
     for name in map(str, section):
         if canonical(name) not in known:
-            nearest = "".join(f" Did you mean {word!r}?" for word in difflib.get_close_matches(name, known, n=1))
-            raise UserError(f"The sweep section has no {name!r}.{nearest} It takes {', '.join(known)}.")
+            raise UserError(
+                f"The sweep section has no {name!r}.{did_you_mean(name, known)} It takes {', '.join(known)}."
+            )
     space = {canonical(str(name)): _dimension(str(name), entry) for name, entry in section["space"].items()}
     # As text, since to `validate` a bare True is a flag that lacks its value.
     values = {name: json.dumps(value) if isinstance(value, bool) else value for name, value in section.items()}

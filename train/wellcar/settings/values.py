@@ -1,7 +1,6 @@
 """Decode raw values by their declared type, whichever way a platform quoted them."""
 
 import ast
-import difflib
 import json
 import os
 import re
@@ -13,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from wellcar.base.errors import UserError
+from wellcar.base.errors import UserError, did_you_mean
 from wellcar.base.secrets import is_secret
 
 # Python's and JSON's spellings. Lower-case `none` is an ordinary word, as in `--trackers none`.
@@ -123,9 +122,8 @@ def validate(
 
 def unknown_setting(name: str, known: Iterable[str]) -> str:
     key, names = canonical(name), list(known)
-    nearest = [_ELSEWHERE[key]] if _ELSEWHERE.get(key) in names else difflib.get_close_matches(key, names, n=1)
-    advice = f"Did you mean {nearest[0]!r}?" if nearest else "`wellcar train --help` lists the settings."
-    return f"Unknown setting {name!r}. {advice}"
+    advice = did_you_mean(_ELSEWHERE[key] if _ELSEWHERE.get(key) in names else key, names)
+    return f"Unknown setting {name!r}.{advice or ' `wellcar train --help` lists the settings.'}"
 
 
 def _kinds(annotation: Any) -> set[type]:

@@ -1,9 +1,7 @@
 """Where a job writes, and the check that it can."""
 
 import contextlib
-import os
 import re
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +9,7 @@ from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
 from wellcar.job.job import Folders
 from wellcar.staging.request import LOCAL_RUNS, Request
+from wellcar.storage.location import local_folder
 from wellcar.storage.s3 import is_s3
 
 
@@ -38,27 +37,8 @@ def choose_folders(request: Request, name: str, channels: Mapping[str, Channel])
     return Folders(output, model, checkpoints, runs)
 
 
-def local_folder(setting: str, value: str | os.PathLike[str] | None) -> Path | None:
-    if value and re.match(r"[a-z][a-z0-9+]+://", str(value)):
-        raise UserError(f"{setting} is {value}, but it must be a folder on this machine or on a mount.")
-    return Path(value).expanduser().absolute() if value else None
-
-
 def checkpoint_location(value: str | None) -> str | None:
     return value if not value or is_s3(value) else str(local_folder("checkpoint_dir", value))
-
-
-def check_writable(setting: str, folder: Path) -> None:
-    probe = folder / f".{uuid.uuid4().hex}.sagemaker-ignore"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        probe.touch()
-        probe.unlink()
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {folder} as user {os.getuid()}: {error.strerror}. "
-            f"Make it writable, or set {setting} to a folder that is."
-        ) from error
 
 
 def past_latest(path: Path) -> Path:
@@ -74,9 +54,12 @@ def reads_latest(request: Request) -> bool:
     return any("latest" in place.parts or place.absolute() == LOCAL_RUNS.absolute() for place in places)
 
 
-def point_latest(runs: Path, output: Path) -> None:
-    link = runs / "latest"
+def point_latest(runs: Path, output: Path) -> Path | None:
+    """Returns the run that it pointed to before."""
+    link, before = runs / "latest", None
     with contextlib.suppress(OSError):  # Some mounts have no links.
         if link.is_symlink():
+            before = runs / link.readlink().name
             link.unlink()
         link.symlink_to(output.name)
+    return before

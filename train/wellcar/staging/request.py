@@ -16,7 +16,7 @@ from wellcar.platforms import azureml, local, sagemaker
 from wellcar.platforms.platform import Platform
 from wellcar.settings.arguments import PLACES, RESERVED, is_reserved, parse_arguments, read_words
 from wellcar.settings.job_file import read_job_file
-from wellcar.settings.schema import Settings, affects_result
+from wellcar.settings.schema import LaunchSettings
 from wellcar.settings.values import canonical, merge, validate
 
 # The first that detects itself is the one. Each has `detect`, `read` and `failure_file`.
@@ -28,15 +28,14 @@ _CHANNEL_SETTINGS = ("train", "validation", "test", "init_from")
 _ALIASES = {"training": "train", "val": "validation", "valid": "validation", "testing": "test"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
     """A job before its data has been fetched or its task is known."""
 
     platform: Platform
     values: Mapping[str, Any]
     optional: frozenset[str]
-    settings: Settings
-    """Only `task` and the settings that do not affect the result: a task may declare the others anew."""
+    settings: LaunchSettings
     sources: Mapping[str, Source]
     cluster: Cluster
     passed: Mapping[str, Any] = field(default_factory=dict)
@@ -79,12 +78,18 @@ def read_request(argv: Sequence[str], environ: Mapping[str, str]) -> Request:
     certain = {canonical(name) for index in (0, 2, 3) for name in layers[index][0]}
     values = merge(platform.defaults, *(values for values, _ in layers))
     values |= {name: read_words(value) for name, value in values.items() if canonical(name) == "script_args"}
-    shared = ("task", *(name for name in Settings.model_fields if not affects_result(name)))
-    settings = _shared(values, *(RESERVED if script else shared))
+    settings = _shared(values, *(RESERVED if script else LaunchSettings.model_fields))
     optional = frozenset(map(canonical, platform.optional_values)) - certain
     passed = {name: value for name, value in values.items() if not is_reserved(name) and canonical(name) in certain}
-    cluster = _cluster(platform.cluster, settings)
-    return Request(platform, values, optional, settings, sources, cluster, passed | own if script else {})
+    return Request(
+        platform=platform,
+        values=values,
+        optional=optional,
+        settings=settings,
+        sources=sources,
+        cluster=_cluster(platform.cluster, settings),
+        passed=passed | own if script else {},
+    )
 
 
 def failure_file(argv: Sequence[str], environ: Mapping[str, str], output: str | Path | None = None) -> Path:
@@ -102,16 +107,16 @@ def failure_file(argv: Sequence[str], environ: Mapping[str, str], output: str | 
     return Path(output or LOCAL_RUNS).expanduser().absolute() / "failure"
 
 
-def _shared(values: Mapping[str, Any], *names: str) -> Settings:
+def _shared(values: Mapping[str, Any], *names: str) -> LaunchSettings:
     wanted = {*names, *(f"no_{name}" for name in names)}
-    return validate(Settings, {name: value for name, value in values.items() if canonical(name) in wanted})
+    return validate(LaunchSettings, {name: value for name, value in values.items() if canonical(name) in wanted})
 
 
 def _standard_name(name: str, others: Mapping[str, Source]) -> str:
     return _ALIASES[name] if name in _ALIASES and _ALIASES[name] not in others else name
 
 
-def _cluster(cluster: Cluster, settings: Settings) -> Cluster:
+def _cluster(cluster: Cluster, settings: LaunchSettings) -> Cluster:
     if settings.hosts and settings.hosts > 1 and cluster.size == 1:
         if settings.host_rank is None or not settings.master_addr:
             raise UserError("With several hosts, give each its own --host_rank, from 0, and host 0's --master_addr.")

@@ -4,7 +4,6 @@ pip sees what is installed beneath, so it fetches only what is missing, and it w
 """
 
 import contextlib
-import fcntl
 import hashlib
 import importlib.util
 import os
@@ -23,6 +22,7 @@ from pathlib import Path
 
 from wellcar.base import console, secrets
 from wellcar.base.errors import UserError
+from wellcar.base.locks import locked
 from wellcar.base.processes import kill_group, spawn
 from wellcar.job.code import requirement_lines
 from wellcar.job.job import Job
@@ -31,26 +31,25 @@ _KEEP_TORCH = "The installed torch is replaced only if requirements.txt names to
 
 
 @contextlib.contextmanager
-def installed_requirements(job: Job, package: bool = False) -> Iterator[str]:
-    """The interpreter for the job's workers. With `package`, a project that has a setup.py is installed too."""
+def installed_requirements(job: Job) -> Iterator[str]:
+    """The interpreter for the job's workers."""
     root = Path(job.settings.source_dir or job.scratch)
     wanted = ["--requirement", "requirements.txt"] if (root / "requirements.txt").is_file() else []
-    wanted += ["."] if package and (root / "setup.py").is_file() else []
+    wanted += ["."] if job.installs_package and (root / "setup.py").is_file() else []
     if not wanted:
         yield sys.executable
         return
-    with _folder(job) as folder, (folder / "installing").open("w") as lock:
+    with _folder(job) as folder:
         python = folder / "venv" / "bin" / "python"
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "installed").exists():
-            # Whichever rank gets here first speaks for its host.
-            say = console.say if job.cluster.is_main else console.write
-            say("Installing the project's requirements.")
-            _create(folder / "venv")
-            say(_install(python, wanted, root, folder))
-            _adopt_commands(python)
-            (folder / "installed").touch()
-        fcntl.flock(lock, fcntl.LOCK_UN)
+        with locked(folder / "installing"):
+            if not (folder / "installed").exists():
+                # Whichever rank gets here first speaks for its host.
+                say = console.say if job.cluster.is_main else console.write
+                say("Installing the project's requirements.")
+                _create(folder / "venv")
+                say(_install(python, wanted, root, folder))
+                _adopt_commands(python)
+                (folder / "installed").touch()
         yield str(python)
 
 
@@ -65,14 +64,12 @@ def _folder(job: Job) -> Iterator[Path]:
     folder.mkdir(0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise UserError(f"{folder} belongs to another user. Remove it, or set TMPDIR.")
-    with (folder / "users").open("w") as users:
-        fcntl.flock(users, fcntl.LOCK_SH)
-        try:
+    try:
+        with locked(folder / "users", shared=True):
             yield folder
-        finally:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        with contextlib.suppress(BlockingIOError, FileNotFoundError), locked(folder / "users", wait=0):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _create(folder: Path) -> None:

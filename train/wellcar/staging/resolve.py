@@ -1,75 +1,71 @@
 """Turn a request into a Job: bring the data to this host, and settle the task, the identity and the folders."""
 
+import contextlib
+import dataclasses
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from wellcar.base import console, secrets
+from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
 from wellcar.job.code import local_modules, may_declare, project_files
 from wellcar.job.fingerprint import Identity, digest_channel, digest_code
 from wellcar.job.job import Job, Source
 from wellcar.model.description import saved_task
-from wellcar.settings.schema import Settings, affects_result
-from wellcar.settings.values import canonical, literal, merge, unknown_setting, validate
-from wellcar.staging.folders import choose_folders, past_latest
+from wellcar.settings.schema import LaunchSettings, affects_result
+from wellcar.settings.values import canonical, literal, merge, validate
+from wellcar.staging.early import check_values
+from wellcar.staging.folders import past_latest
+from wellcar.staging.identity import counted, earlier_store, identify, place_job
 from wellcar.staging.request import Request
 from wellcar.staging.source import find_program, open_project
-from wellcar.storage import s3
-from wellcar.tasks.catalogue import BUILT_IN, built_in_names, settings_class, task_file
+from wellcar.storage.location import bring_here
+from wellcar.storage.s3 import is_s3
+from wellcar.tasks.catalogue import settings_class, task_file
 from wellcar.tasks.detect import detect_task
 
 _MAIN_CHANNELS = ("train", "validation", "test", "init_from")
+Channels = dict[str, Channel]
+
+
+def resolve(request: Request, scratch: Path, complete: Callable[[Channels], Channels] = dict) -> Job:
+    """The one way from a request to a Job. `complete` may add to the channels what other hosts were given."""
+    check_early(request)
+    channels = complete(fetch_channels(request.sources, scratch))
+    if not (location := request.settings.resume_from):
+        return build_job(request, channels, scratch)
+    earlier = fetch_channels({"init_from": Source(location)}, scratch / "earlier")
+    earlier["init_from"].check()
+    # Without `task`, the settings or the data may suit only the one that the earlier model brings.
+    with contextlib.suppress(*(() if request.settings.task else (UserError,))):
+        job = build_job(request, channels, scratch)
+        if store := earlier_store(earlier["init_from"].path, job.identity):
+            return dataclasses.replace(job, earlier_checkpoints=store.location)
+    return build_job(request, {**channels, **earlier}, scratch)
 
 
 def check_early(request: Request) -> None:
-    """Find what mistakes can be found before any download."""
-    settings, task = request.settings, request.settings.task
-    if settings.script:
-        if not settings.source_dir:
-            find_program("script", settings.script, None, None)
-        return
-    if settings.script_args:
-        raise UserError("The words after -- (script_args) are for a script, but there is none. Give --script FILE.")
-    if task in BUILT_IN:
-        validate(settings_class(task), request.values, optional=request.optional)
-    elif task and not (settings.source_dir and ".py:" in task):
-        task_file(task)
-    elif not task and (settings.resume_from or request.sources.keys() & {"init_from", "model"}):
-        validate(Settings, request.values, ignore_unknown=True)  # The saved model may bring a task with more settings.
-    elif not task:
-        known = built_in_names()
-        allowed = known | request.optional | {f"no_{name}" for name in known}
-        if unknown := [name for name in request.values if canonical(name) not in allowed]:
-            raise UserError("\n".join(unknown_setting(name, sorted(known)) for name in unknown))
-        validate(Settings, request.values, ignore_unknown=True)
-    if "train" not in request.sources and (task in BUILT_IN or not task):
-        others = f" The job's channels are: {', '.join(request.sources)}." if request.sources else ""
-        raise UserError(f"There is no training data. Give --train PATH, or a channel named train.{others}")
+    settings = request.settings
+    check_values(request.values, request.sources, request.optional)
+    if settings.script and not settings.source_dir:
+        find_program("script", settings.script, None, None)
+    elif settings.task and not settings.source_dir:
+        task_file(settings.task)
 
 
-def fetch_channels(sources: Mapping[str, Source], scratch: Path) -> dict[str, Channel]:
+def fetch_channels(sources: Mapping[str, Source], scratch: Path) -> Channels:
     channels = {}
     for index, (name, source) in enumerate(sources.items()):
-        if s3.is_s3(source.location):
+        if is_s3(source.location):
             console.say(f"Downloading channel {name} from {source.location}.")
-            path = s3.download(source.location, scratch / f"download-{index}")
-        elif re.match(r"[a-z][a-z0-9+]+:/", source.location) and not source.location.startswith("file://"):
-            raise UserError(
-                f"Channel {name} is {source.location}, which is no file, folder or s3:// prefix. "
-                "Download it first; on AzureML, give the input the mode ro_mount or download."
-            )
-        else:
-            path = past_latest(Path(source.location.removeprefix("file://")).expanduser().absolute())
-        channels[name] = Channel(name, path)
+        path = bring_here(f"Channel {name}", source.location, scratch / f"download-{index}")
+        channels[name] = Channel(name, past_latest(path))
     return channels
 
 
 def build_job(request: Request, channels: Mapping[str, Channel], scratch: Path) -> Job:
-    """In the job's settings, `source_dir`, `script` and the file of `task` are absolute paths on this host."""
     origin, root = _fetch_project(request, channels, scratch)
     if request.settings.script:
         return _script_job(request, channels, scratch, origin, root)
@@ -86,15 +82,19 @@ def build_job(request: Request, channels: Mapping[str, Channel], scratch: Path) 
         task = f"{found}:{label}"
     placed = {"task": task, **({"source_dir": str(root)} if root else {})}
     values = merge(request.values, placed)
+    settings = request.settings.model_copy(update=placed)
     if file := task_file(task):
-        settings = request.settings.model_copy(update=placed)
         given = {canonical(name): literal(value) for name, value in values.items()}
         given = {name: value for name, value in given.items() if not _surely_ours(name, file, label)}
     else:
-        settings = validate(settings_class(task), values, optional=request.optional)
-        given = settings.model_dump(mode="json", exclude_unset=True)
+        whole = validate(settings_class(task), values, optional=request.optional)
+        given = whole.model_dump(mode="json", exclude_unset=True)
+        # Only now is it known that a short name, such as `profile`, is one of ours.
+        settings = settings.model_copy(
+            update={name: getattr(whole, name) for name in given if name.startswith("wellcar_")}
+        )
     data = _digests(channels, [file, settings.config, origin])
-    identity = Identity(_recipe({**given, "task": label}), data, _digest_program(file, settings, channels))
+    identity = identify(counted({**given, "task": label}), data, _digest_program(file, settings, channels))
     return _job(request, label, values, settings, channels, identity, scratch)
 
 
@@ -110,9 +110,9 @@ def _script_job(
         if not channel.path.exists():
             channel.check()
     given = {canonical(name): literal(value) for name, value in request.passed.items()}
-    recipe = _recipe(given) | {"script": file.name, "script_args": secrets.redact(settings.script_args or [])}
+    recipe = counted(given) | {"script": file.name, "script_args": settings.script_args or []}
     data = _digests(whole, [file, settings.config, origin])
-    identity = Identity(recipe, data, _digest_program(file, settings, channels))
+    identity = identify(recipe, data, _digest_program(file, settings, channels))
     return _job(request, file.stem, merge(request.values, request.passed), settings, channels, identity, scratch)
 
 
@@ -120,23 +120,24 @@ def _job(
     request: Request,
     label: str,
     values: Mapping[str, Any],
-    settings: Settings,
+    settings: LaunchSettings,
     channels: Mapping[str, Channel],
     identity: Identity,
     scratch: Path,
 ) -> Job:
-    name = f"{settings.run_name or label.lower()}-{identity.fingerprint[:8]}"
+    name, identity, folders = place_job(request, label.lower(), identity, channels)
     return Job(
-        settings.run_name or request.platform.job_name or name,
-        values,
-        settings,
-        channels,
-        request.cluster,
-        choose_folders(request, name, channels),
-        identity,
-        scratch,
-        request.optional,
-        request.platform.attended,
+        name=name,
+        values=values,
+        settings=settings,
+        channels=channels,
+        cluster=request.cluster,
+        folders=folders,
+        identity=identity,
+        scratch=scratch,
+        optional=request.optional,
+        attended=request.platform.attended,
+        installs_package="script" in request.platform.program,
     )
 
 
@@ -155,7 +156,7 @@ def _fetch_project(request: Request, channels: Mapping[str, Channel], scratch: P
     return origin, open_project(origin, place)
 
 
-def _digest_program(file: Path | None, settings: Settings, channels: Mapping[str, Channel]) -> str:
+def _digest_program(file: Path | None, settings: LaunchSettings, channels: Mapping[str, Channel]) -> str:
     files = {
         *(local_modules(file) if file else ()),
         *(project_files(settings, channels) if settings.source_dir else ()),
@@ -188,17 +189,6 @@ def _surely_ours(name: str, file: Path, task: str) -> bool:
     """Whether `name` is the short name of a setting that is no part of the fingerprint, and not the task's own."""
     bare = name.removeprefix("no_")
     return not affects_result(f"wellcar_{bare}") and not may_declare(file, task, bare)
-
-
-def _recipe(given: Mapping[str, Any]) -> dict[str, Any]:
-    """For a shared setting None means "not given". For one of a task's own it can be a choice."""
-    return {
-        name: secrets.redact(value)
-        for name, value in given.items()
-        if affects_result(name.removeprefix("no_"))
-        and (value is not None or name not in Settings.model_fields)
-        and not secrets.is_secret(name)
-    }
 
 
 def _digests(channels: Mapping[str, Channel], files: list[str | Path | None]) -> dict[str, str]:

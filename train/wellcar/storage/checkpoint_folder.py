@@ -1,15 +1,113 @@
-"""Keep a journal with the checkpoints, as immutable pieces, so that another machine can continue it."""
+"""What lies in a job's own subfolder of the checkpoint folder. No other file knows these names.
 
+| name | holds |
+|---|---|
+| `job.json` | the identity that the folder's name, the fingerprint, is a digest of |
+| `step-STEP-SERIAL.pt`, `.json` | a checkpoint, and its manifest |
+| `journal-START-END-CHECKSUM.jsonl` | a segment of the journal, so that another machine can continue it |
+| `fresh-DIGEST` | the mark that one platform job has already started over |
+"""
+
+import contextlib
 import hashlib
+import json
 import re
 import shutil
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from wellcar.base import console
-from wellcar.storage.store import FolderStore, Store, read_bytes, write_bytes
+from wellcar.job.fingerprint import Identity
+from wellcar.journal.events import Event
+from wellcar.storage.store import FolderStore, Store, open_store, read_bytes, write_bytes
 
-_NAME = re.compile(r"journal-(\d{12})-(\d{12})-([0-9a-f]{8})\.jsonl")
-_MOST_BYTES = 16 << 20
+_IDENTITY = "job.json"
+_CHECKPOINT = re.compile(r"step-(\d+)-(\d+)\.(?:pt|json)")
+_SEGMENT = re.compile(r"journal-(\d{12})-(\d{12})-([0-9a-f]{8})\.jsonl")
+_SEGMENT_BYTES = 16 << 20
+_MOST_COMPARED = 20
+
+
+class CheckpointName(NamedTuple):
+    serial: int
+    """It orders the checkpoints: one step can be saved twice, before and after its epoch is evaluated."""
+    step: int
+
+    def __str__(self) -> str:
+        return f"step-{self.step:09d}-{self.serial:05d}"
+
+    @property
+    def data(self) -> str:
+        return f"{self}.pt"
+
+    @property
+    def manifest(self) -> str:
+        return f"{self}.json"
+
+
+def job_store(location: str, identity: Identity, script: bool = False) -> Store:
+    """A script owns its checkpoint folder, so what continues its run is hidden there."""
+    root = open_store(location)
+    return (root.child(".wellcar") if script else root).child(identity.fingerprint)
+
+
+def checkpoint_names(store: Store) -> list[CheckpointName]:
+    """The oldest first, whole or not."""
+    matches = filter(None, map(_CHECKPOINT.fullmatch, store.names()))
+    return sorted({CheckpointName(int(match[2]), int(match[1])) for match in matches})
+
+
+def find_checkpoints(folder: Path, identity: Identity) -> Store | None:
+    """This job's, among an earlier run's outputs."""
+    found = (place for depth in ("", "*/", "*/*/") for place in folder.glob(depth + identity.fingerprint))
+    return next(filter(_whole_checkpoints, (FolderStore(str(place)) for place in found)), None)
+
+
+def copy_checkpoints(earlier: Store, store: Store) -> None:
+    """Unless this run has got to one of its own. The earlier run's journal stays its own."""
+    if _whole_checkpoints(store):
+        return
+    console.say(f"Copying this job's checkpoints from {earlier.location}.")
+    whole = _whole_checkpoints(earlier)
+    for name in [*(one.data for one in whole), *(one.manifest for one in whole)]:
+        with earlier.read(name) as source, store.write(name) as copy:
+            shutil.copyfileobj(source, copy)
+
+
+def has_begun(store: Store) -> bool:
+    return _IDENTITY in store.names()
+
+
+def save_identity(identity: Identity, store: Store) -> None:
+    if not has_begun(store):
+        write_bytes(store, _IDENTITY, identity.to_json().encode())
+
+
+def say_what_differs(identity: Identity, locations: Iterable[str]) -> None:
+    """If this job is new, but others have checkpoints in `locations`, name how it differs from the nearest."""
+    found = []
+    with contextlib.suppress(OSError):
+        for root in map(open_store, locations):
+            names = root.names()
+            if identity.fingerprint in names:
+                return
+            for name in names[:_MOST_COMPARED]:
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    found.append(identity.differences(read_bytes(root.child(name), _IDENTITY).decode()))
+    if found:
+        nearest = min(found, key=len)
+        console.say(f"This is a new job, so it starts fresh: {', '.join(nearest)}. Other checkpoints stay.")
+
+
+def start_over(store: Store, job_name: str | None = None) -> None:
+    """Empty a job's store, once for each platform job: a pre-empted one is restarted with the same name and flags."""
+    mark = job_name and f"fresh-{hashlib.sha256(job_name.encode()).hexdigest()[:16]}"
+    if mark not in (names := store.names()):
+        for name in names:
+            store.delete(name)
+        if mark:
+            write_bytes(store, mark, b"")
 
 
 def save_segments(journal: Path, store: Store) -> None:
@@ -17,7 +115,7 @@ def save_segments(journal: Path, store: Store) -> None:
     start = max((end for _, end, _ in _segments(store)), default=0)
     with journal.open("rb") as file:
         file.seek(start)
-        while data := b"".join(line for line in file.readlines(_MOST_BYTES) if line.endswith(b"\n")):
+        while data := b"".join(line for line in file.readlines(_SEGMENT_BYTES) if line.endswith(b"\n")):
             write_bytes(store, f"journal-{start:012d}-{start + len(data):012d}-{_checksum(data)}.jsonl", data)
             start += len(data)
             file.seek(start)
@@ -34,27 +132,27 @@ def restore_segments(store: Store, journal: Path) -> None:
                 store.delete(name)
 
 
+def stored_events(store: Store, kinds: Sequence[str]) -> list[Event]:
+    """Those of the stored journal. Unlike `restore_segments`, this changes nothing."""
+    marks, events = tuple(f'{{"kind":"{kind}"'.encode() for kind in kinds), []
+    for _, _, name in _segments(store):
+        for line in read_bytes(store, name).splitlines():
+            if line.startswith(marks):
+                with contextlib.suppress(ValueError):
+                    events.append(json.loads(line))
+    return events
+
+
+def _whole_checkpoints(store: Store) -> list[CheckpointName]:
+    names = set(store.names())
+    return [one for one in checkpoint_names(store) if {one.data, one.manifest} <= names]
+
+
 def _segments(store: Store) -> list[tuple[int, int, str]]:
-    return sorted((int(match[1]), int(match[2]), name) for name in store.names() if (match := _NAME.fullmatch(name)))
+    return sorted(
+        (int(match[1]), int(match[2]), match[0]) for match in filter(None, map(_SEGMENT.fullmatch, store.names()))
+    )
 
 
 def _checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:8]
-
-
-def find_checkpoints(folder: Path, fingerprint: str) -> FolderStore | None:
-    for depth in ("", "*/", "*/*/"):
-        for manifest in folder.glob(f"{depth}{fingerprint}/step-*.json"):
-            return FolderStore(str(manifest.parent))
-    return None
-
-
-def adopt_checkpoints(earlier: FolderStore, store: Store) -> None:
-    """Copy them, unless this run has got to one of its own. The earlier run's journal stays its own."""
-    if any(name.startswith("step-") and name.endswith(".json") for name in store.names()):
-        return
-    console.say(f"Copying this job's checkpoints from {earlier.location}.")
-    names = [name for name in earlier.names() if name.startswith("step-")]
-    for name in sorted(names, key=lambda name: name.endswith(".json")):
-        with earlier.read(name) as source, store.write(name) as copy:
-            shutil.copyfileobj(source, copy)

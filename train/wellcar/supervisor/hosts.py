@@ -17,7 +17,7 @@ from typing import Any
 from wellcar.base import console
 from wellcar.base.errors import JobError, UserError
 from wellcar.job.job import Cluster
-from wellcar.settings.schema import Settings
+from wellcar.settings.schema import LaunchSettings
 from wellcar.supervisor.outcome import Outcome
 
 _INTERVAL = 0.1
@@ -39,9 +39,9 @@ class HostStatus:
 
 
 class Hosts:
-    def __init__(self, cluster: Cluster, settings: Settings) -> None:
-        self._cluster, self._settings = cluster, settings
-        self._words: dict[int, HostStatus] = {cluster.index: HostStatus()}
+    def __init__(self, cluster: Cluster, settings: LaunchSettings) -> None:
+        self.cluster, self.settings = cluster, settings
+        self._statuses: dict[int, HostStatus] = {cluster.index: HostStatus()}
         self._links: list[threading.Thread] = []
         self._began = time.monotonic()
         self._problem = "it has not connected"
@@ -54,80 +54,87 @@ class Hosts:
             self._start(self._follow)
 
     def tell(self, **changes: Any) -> None:
-        self._words[self._cluster.index] = dataclasses.replace(self._words[self._cluster.index], **changes)
+        self._statuses[self.cluster.index] = dataclasses.replace(self._statuses[self.cluster.index], **changes)
 
     @property
     def others(self) -> dict[int, HostStatus]:
-        return {index: word for index, word in dict(self._words).items() if index != self._cluster.index}
+        return {index: status for index, status in dict(self._statuses).items() if index != self.cluster.index}
 
     def stop(self) -> int:
-        return max((word.stop for word in self.others.values()), default=0)
+        return max((status.stop for status in self.others.values()), default=0)
 
     def failure(self) -> Outcome | None:
         """The first thing that went wrong on another host."""
-        words = {index: word for index, word in self.others.items() if word.lost or (word.code and not word.stop)}
-        if not words:
+        statuses = {
+            index: status for index, status in self.others.items() if status.lost or (status.code and not status.stop)
+        }
+        if not statuses:
             return None
-        index = min(words, key=lambda index: (words[index].message.startswith("Lost a peer"), index))
-        word, name = words[index], self._cluster.name(index)
-        if word.lost:
-            return Outcome(1, f"Lost a peer: {name} {word.message}. Start the job again to go on from its checkpoint.")
-        return Outcome(2 if word.code == 2 else 1, f"Lost a peer: {name} failed. {word.message}")
+        index = min(statuses, key=lambda index: (statuses[index].message.startswith("Lost a peer"), index))
+        status, name = statuses[index], self.cluster.name(index)
+        if status.lost:
+            return Outcome(
+                1, f"Lost a peer: {name} {status.message}. Start the job again to go on from its checkpoint."
+            )
+        return Outcome(2 if status.code == 2 else 1, f"Lost a peer: {name} failed. {status.message}")
 
-    def gather(self, signature: str, waiting: Callable[[], None]) -> None:
-        """Wait until every host has come this far with the same job. `waiting` may raise to give up."""
-        stage = self._words[self._cluster.index].stage + 1
+    def gather(self, signature: str) -> Outcome | None:
+        """Wait until every host has come this far with the same job, or one has stopped. Returns one's failure."""
+        stage = self._statuses[self.cluster.index].stage + 1
         self.tell(stage=stage, signature=signature)
         mention = time.monotonic() + 10
         while True:
-            words = dict(self._words)
-            behind = [index for index in range(self._cluster.size) if index not in words or words[index].stage < stage]
-            for index, word in words.items():
-                if word.stage == stage and word.signature != signature:
+            statuses = dict(self._statuses)
+            behind = [
+                index for index in range(self.cluster.size) if index not in statuses or statuses[index].stage < stage
+            ]
+            for index, status in statuses.items():
+                if status.stage == stage and status.signature != signature:
                     raise UserError(
-                        f"{self._cluster.name(index)} was given another job ({word.signature}) than this host "
+                        f"{self.cluster.name(index)} was given another job ({status.signature}) than this host "
                         f"({signature}). Give every host the same settings, code, data and number of GPUs."
                     )
-            if not behind:
-                return
-            waiting()
-            absent = [index for index in behind if index not in words]
-            if absent and time.monotonic() - self._began > self._settings.join_timeout:
+            if not behind or self.stop():
+                return None
+            if failure := self.failure():
+                return failure
+            absent = [index for index in behind if index not in statuses]
+            if absent and time.monotonic() - self._began > self.settings.join_timeout:
                 raise JobError(
-                    f"Lost a peer: {self._cluster.name(absent[0])} did not join within "
-                    f"{self._settings.join_timeout:g} s: {self._problem}. Check that it runs, and that every host can "
-                    f"reach {self._cluster.address} on ports {self._cluster.port} and {self._cluster.port + 1}."
+                    f"Lost a peer: {self.cluster.name(absent[0])} did not join within "
+                    f"{self.settings.join_timeout:g} s: {self._problem}. Check that it runs, and that every host can "
+                    f"reach {self.cluster.address} on ports {self.cluster.port} and {self.cluster.port + 1}."
                 )
             if time.monotonic() > mention:
                 mention += 60
-                console.write(f"Waiting for {', '.join(map(self._cluster.name, behind))}.")
+                console.write(f"Waiting for {', '.join(map(self.cluster.name, behind))}.")
             time.sleep(_INTERVAL / 2)
 
     def leave(self, keep_waiting: Callable[[], bool]) -> None:
         """Host 0 goes first: a platform may end every host when one exits, and host 0 has the outputs to finish."""
-        if self._cluster.is_main:
+        if self.cluster.is_main:
             until = time.monotonic() + 3
-            while time.monotonic() < until and keep_waiting() and self._some_run():
+            while time.monotonic() < until and keep_waiting() and self.some_run():
                 time.sleep(_INTERVAL / 2)
             time.sleep(3 * _INTERVAL if self._links else 0)
-        while not self._cluster.is_main and 0 in self._words and self._links[0].is_alive() and keep_waiting():
+        while not self.cluster.is_main and 0 in self._statuses and self._links[0].is_alive() and keep_waiting():
             time.sleep(_INTERVAL / 2)
 
-    def _some_run(self) -> bool:
-        return any(word.code is None and not word.lost for word in self.others.values())
+    def some_run(self) -> bool:
+        return any(status.code is None and not status.lost for status in self.others.values())
 
     def _start(self, target: Callable[..., None], *args: Any) -> None:
         self._links.append(threading.Thread(target=target, args=args, daemon=True))
         self._links[-1].start()
 
     def _listen(self) -> socket.socket:
-        address, port = self._cluster.address, self._cluster.port + 1
+        address, port = self.cluster.address, self.cluster.port + 1
         try:
             loopback = ipaddress.ip_address(address).is_loopback
         except ValueError:
             loopback = address == "localhost"
         try:
-            return socket.create_server((address if loopback else "", port), backlog=self._cluster.size)
+            return socket.create_server((address if loopback else "", port), backlog=self.cluster.size)
         except OSError as error:
             raise UserError(f"Cannot listen on port {port}: {error.strerror}. Set master_port to a free one.") from None
 
@@ -137,32 +144,35 @@ class Hosts:
 
     def _lead(self, link: socket.socket) -> None:
         index = None
-        link.settimeout(self._settings.peer_timeout)
+        link.settimeout(self.settings.peer_timeout)
         try:
             with link, link.makefile("rb") as lines:
                 while True:
                     sender, fields = json.loads(lines.readline(_LONGEST_LINE))
-                    if not 0 < sender < self._cluster.size:
+                    if not 0 < sender < self.cluster.size:
                         return
                     if not ipaddress.ip_address(own := link.getsockname()[0]).is_loopback:
                         self.own_address = self.master_address = own
-                    self._words[sender], index = HostStatus(**fields), sender  # Last, since this lets `gather` return.
-                    _send(link, [(member, vars(word)) for member, word in dict(self._words).items()])
+                    self._statuses[sender], index = (
+                        HostStatus(**fields),
+                        sender,
+                    )  # Last, since this lets `gather` return.
+                    _send(link, [(member, vars(status)) for member, status in dict(self._statuses).items()])
         except (OSError, ValueError, TypeError) as error:
             if index is not None:
                 self._lose(index, error)
 
     def _follow(self) -> None:
-        link, index = self._connect(), self._cluster.index
+        link, index = self._connect(), self.cluster.index
         self.own_address, self.master_address = link.getsockname()[0], link.getpeername()[0]
-        link.settimeout(self._settings.peer_timeout)
+        link.settimeout(self.settings.peer_timeout)
         try:
             with link, link.makefile("rb") as lines:
                 while True:
-                    _send(link, (index, vars(self._words[index])))
+                    _send(link, (index, vars(self._statuses[index])))
                     for member, fields in json.loads(lines.readline(_LONGEST_LINE)):
                         if member != index:
-                            self._words[member] = HostStatus(**fields)
+                            self._statuses[member] = HostStatus(**fields)
                     time.sleep(_INTERVAL)
         except (OSError, ValueError, TypeError) as error:
             self._lose(0, error)
@@ -171,17 +181,17 @@ class Hosts:
         """On SageMaker a peer's name can take minutes to resolve."""
         while True:
             try:
-                return socket.create_connection((self._cluster.address, self._cluster.port + 1), timeout=10)
+                return socket.create_connection((self.cluster.address, self.cluster.port + 1), timeout=10)
             except OSError as error:
                 self._problem = str(error.strerror or error)
                 time.sleep(0.25)
 
     def _lose(self, index: int, error: Exception) -> None:
-        word = self._words.get(index, HostStatus())
+        status = self._statuses.get(index, HostStatus())
         silent = isinstance(error, TimeoutError)
-        if word.code is None:
-            how = f"has not answered for {self._settings.peer_timeout:g} s" if silent else "has gone without a word"
-            self._words[index] = dataclasses.replace(word, lost=True, message=how)
+        if status.code is None:
+            how = f"has not answered for {self.settings.peer_timeout:g} s" if silent else "has gone without a word"
+            self._statuses[index] = dataclasses.replace(status, lost=True, message=how)
 
 
 def _send(link: socket.socket, value: Any) -> None:

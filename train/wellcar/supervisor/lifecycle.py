@@ -1,69 +1,144 @@
-"""The outline that `train` and `tune` share: however the work ends, it becomes one outcome, which is then reported."""
+"""The life of `train`, `check` and `tune`: however the work ends, it becomes an exit code, a file and a status."""
 
 import contextlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from wellcar.base import console
 from wellcar.base.errors import UserError
-from wellcar.job.job import Folders
+from wellcar.job.channel import Channel
+from wellcar.job.job import Cluster, Job
+from wellcar.platforms.platform import Platform
+from wellcar.report.page import write_report
+from wellcar.settings.arguments import with_job_file
+from wellcar.settings.schema import LaunchSettings
 from wellcar.staging.folders import point_latest, reads_latest
-from wellcar.staging.request import Request, failure_file
-from wellcar.supervisor.outcome import Outcome, explain, stopped_by
+from wellcar.staging.request import Request, failure_file, read_request
+from wellcar.staging.resolve import Channels, resolve
+from wellcar.storage.checkpoint_folder import copy_checkpoints, job_store, say_what_differs, start_over, stored_events
+from wellcar.storage.location import check_writable
+from wellcar.storage.store import open_store
+from wellcar.supervisor.hosts import Hosts
+from wellcar.supervisor.outcome import Outcome, explain, report_failure, stopped_by
 from wellcar.supervisor.record import FolderInUse, Record
-from wellcar.supervisor.stop import Interrupted, Signals
+from wellcar.supervisor.stop import Deadline, Interrupted
+from wellcar.supervisor.supervise import Program, supervise
 
 
-class Over(Exception):
+class _Over(Exception):
     """Ends the work, with an outcome that is known already."""
 
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
 
-
-class Supervision:
-    def __init__(self, argv: Sequence[str]) -> None:
-        self.argv, self.signals, self.cleanup = argv, Signals(), contextlib.ExitStack()
-        self.failure: Path | None = failure_file(argv, os.environ)
-        self.record: Record | None = None
+class Supervisor:
+    def __init__(self, argv: Sequence[str], *, dry: bool = False) -> None:
+        """A `dry` one writes no failure file."""
+        self.argv, self.cleanup = with_job_file(argv), contextlib.ExitStack()
+        self.deadline = Deadline(Platform.stop_timeout)
+        self.failure = None if dry else failure_file(self.argv, os.environ)
+        self._hosts = Hosts(Cluster(), LaunchSettings())
+        self._record: Record | None = None
+        self._job: Job | None = None
         self._displaced: Path | None = None
+        """The run that `latest` pointed to before this one."""
 
-    def run(self) -> int:
+    def run(self, work: Callable[["Supervisor", Request], Outcome]) -> int:
+        self.deadline.listen()
         with self.cleanup:
             try:
-                try:
-                    self.signals.listen()
-                    outcome = self.supervise()
-                finally:
-                    self.signals.interrupts = False
+                request = read_request(self.argv, os.environ)
+                self.deadline.timeout = request.stop_timeout
+                self.failure = self.failure and failure_file(self.argv, os.environ, request.settings.output_dir)
+                outcome = work(self, request)
             except Interrupted:
-                outcome = stopped_by(self.signals.number)
-            except Over as over:
-                outcome = over.outcome
+                outcome = stopped_by(self.deadline.signal)
+            except _Over as over:
+                outcome = over.args[0]
             except Exception as error:
                 self.failure = None if isinstance(error, FolderInUse) else self.failure
                 outcome = explain(error, [Path(tempfile.gettempdir())])
-            # A mistake in the settings or the data must not hide the last model.
-            if self._displaced and outcome.code == UserError.exit_code:
-                point_latest(self._displaced.parent, self._displaced)
-            self.end(outcome)
+            self._end(outcome)
         return outcome.code
 
-    def supervise(self) -> Outcome:
-        raise NotImplementedError
+    def meet_hosts(self, request: Request) -> None:
+        """Before anything else that can fail, so that the other hosts hear of it."""
+        if not request.cluster.is_main:
+            console.mute()
+        self._hosts = Hosts(request.cluster, request.settings)
 
-    def end(self, outcome: Outcome) -> None:
-        raise NotImplementedError
+    def resolve(self, request: Request, shared: Path | None = None) -> Job:
+        """The job's scratch folder is made in `shared`, if other machines must see it."""
+        folder = tempfile.TemporaryDirectory("", ".wellcar-" if shared else "wellcar-", shared, True)
+        scratch = Path(self.cleanup.enter_context(folder))
+        return resolve(request, scratch, lambda channels: self._copy_shards(request, channels, scratch))
 
-    def take_latest(self, folders: Folders, request: Request) -> None:
-        if folders.runs and not reads_latest(request):
-            with contextlib.suppress(OSError):
-                self._displaced = folders.runs / (folders.runs / "latest").readlink().name
-            point_latest(folders.runs, folders.output)
-
-    def forget_failures(self, stale: Path | None) -> None:
-        """`stale` is where the failure went before the output folder was known."""
+    def open_run(self, job: Job, request: Request, report: Callable[[Path], None] = write_report) -> Record | None:
+        """Check the folders. On host 0, start the run's record, which `run` closes."""
+        folders, script, stale = job.folders, bool(job.settings.script), self.failure
+        self.failure, self._job = failure_file(self.argv, os.environ, folders.output), job
+        if job.cluster.is_main:
+            store = job_store(folders.checkpoints, job.identity, script)
+            record = self._record = Record(folders.output, store, job.settings, report)
+            self.cleanup.callback(record.release)
+            check_writable("model_dir", folders.model)
+            if script:
+                # A script runs again from the top, whatever it did before. After a finished run, that is a new run.
+                with contextlib.suppress(OSError, IndexError):
+                    if stored_events(store, ["start", "status"])[-1].get("status") == "finished":
+                        start_over(store)
+            else:
+                latest = [str(folders.runs / "latest" / "checkpoints")] if folders.runs else []
+                say_what_differs(job.identity, [folders.checkpoints, *latest])
+            record.open(job.name, job.identity, request.platform, folders.runs or folders.output)
+            if folders.runs and not reads_latest(request):
+                self._displaced = point_latest(folders.runs, folders.output)
+            if job.earlier_checkpoints:
+                copy_checkpoints(open_store(job.earlier_checkpoints), store)
         for file in filter(None, (stale, self.failure)):
             with contextlib.suppress(OSError):
                 file.unlink()
+        return self._record
+
+    def supervise(self, job: Job, program: Program) -> Outcome:
+        return supervise(program, self._hosts, self.deadline, job.scratch)
+
+    def _copy_shards(self, request: Request, channels: Channels, scratch: Path) -> Channels:
+        """Where each host was given other files, every host gets them all."""
+        shards = [channels[name] for name, source in request.sources.items() if source.sharded]
+        if not shards or request.settings.script or request.cluster.size == 1:
+            return channels
+        folder = scratch / "shards"
+        program = Program(
+            entry="wellcar.worker.copy_shards:copy_shards", arguments=[shards, folder], signature="sharded data"
+        )
+        if (outcome := supervise(program, self._hosts, self.deadline, scratch)).code:
+            raise _Over(outcome)
+        return channels | {shard.name: Channel(shard.name, folder / shard.name) for shard in shards}
+
+    def _end(self, outcome: Outcome) -> None:
+        job, record, deadline = self._job, self._record, self.deadline
+        console.debug(f"The work has ended with code {outcome.code}.")
+        stop = outcome.stopped and (deadline.signal or outcome.code - 128)
+        self._hosts.tell(code=outcome.code, message=outcome.message[:1000], stop=stop)
+        if outcome.status == "failed":
+            report_failure(outcome, self.failure)
+        elif outcome.stopped and self.failure:
+            console.say(
+                outcome.message + ("" if self._hosts.settings.script else " Run the same command again to go on.")
+            )
+        # A mistake in the settings or the data must not hide the last model.
+        if self._displaced and outcome.code == UserError.exit_code:
+            point_latest(self._displaced.parent, self._displaced)
+        if job and record:
+            if outcome.status == "finished":
+                if job.folders.runs:
+                    point_latest(job.folders.runs, job.folders.output)
+                if any(job.folders.model.glob("*")):
+                    console.say(f"Model: {job.folders.model}")
+                console.say(f"Report: {job.folders.output / 'report.html'}")
+            record.close(outcome)
+            # A signal now cuts short the wait for the trackers, and changes nothing else.
+            with contextlib.suppress(Interrupted), deadline.interruptible(by_earlier=False):
+                record.deliver(deadline.left("trackers"))
+        self._hosts.leave(lambda: deadline.left("exit") != 0)

@@ -2,15 +2,15 @@
 
 import signal
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from wellcar.base import console
 from wellcar.base.heartbeat import Phase
 from wellcar.supervisor import nccl_log
 from wellcar.supervisor.hosts import Hosts
 from wellcar.supervisor.outcome import Outcome, stopped_by
-from wellcar.supervisor.stop import Signals
+from wellcar.supervisor.stop import Deadline
 from wellcar.supervisor.workers import Worker, stacks
 
 _POLL = 0.02
@@ -20,139 +20,131 @@ _ECHO_SECONDS = 5
 _EXIT_SECONDS = 20
 
 
-@dataclass
-class Watch:
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """How a program's stops and stalls are treated. The defaults suit our own loop, whose insides we know."""
+
+    fails_on_stall: bool = True
+    foreign: bool = False
+    """It gets Ctrl-C as SIGINT, keeps its own exit code after a stop, and may end sooner on one host than another."""
+
+
+SCRIPT = Policy(fails_on_stall=False, foreign=True)
+
+
+@dataclass(kw_only=True)
+class Monitor:
     workers: Sequence[Worker]
-    peers: Hosts
-    signals: Signals
-    stop_timeout: float
-    stall_timeout: float
+    hosts: Hosts
+    deadline: Deadline
+    policy: Policy
+
     _idle: float = 0
     _signalled: float = 0
     _echoing: float = 0
+    _warned: bool = False
 
-    def run(self) -> Outcome:
+    def run(self, each_poll: Callable[[], None]) -> Outcome:
         last = time.monotonic()
         while True:
             time.sleep(_POLL)
+            each_poll()
             # Time that this process itself spent frozen, as in a laptop's sleep, is not the workers' stall.
             passed, last = min(time.monotonic() - last, 1), time.monotonic()
             progress = [worker.progressed() for worker in self.workers]
             self._idle = 0 if any(progress) else self._idle + passed
-            if number := self.peers.stop():
-                self.signals.note(number)
-            self.peers.tell(idle=self._idle, stop=self.signals.number)
+            if number := self.hosts.stop():
+                self.deadline.begin(number)
+            self.hosts.tell(idle=self._idle, stop=self.deadline.signal)
             if outcome := self._ended(passed) or self._stopping() or self._stalled():
                 return nccl_log.with_warnings(outcome, (worker.nccl_log() for worker in self.workers))
 
     def _ended(self, passed: float) -> Outcome | None:
-        words = [worker.result() for worker in self.workers]
-        ended = [outcome for worker in self.workers if (outcome := worker.outcome())]
-        if self.signals.number and any(worker.phase < Phase.JOINING_OTHER_RANKS for worker in self.workers):
-            return stopped_by(self.signals.number)  # No rank can have begun.
-        failures = [outcome for outcome in ended if outcome.status == "failed"]
+        """In the order in which the causes count."""
+        stop = self.deadline.signal
+        results = [worker.result() for worker in self.workers]
+        exited = [outcome for worker in self.workers if (outcome := worker.outcome())]
+        failures = [outcome for outcome in exited if outcome.status == "failed"]
+        if stop and any(worker.phase < Phase.JOINING_OTHER_RANKS for worker in self.workers):
+            return stopped_by(stop)  # No rank can have begun.
         if own := [failure for failure in failures if not failure.secondary]:
             return own[0]
         # A thread that a task has left running must not keep a finished job alive.
-        hurried = self._idle > _EXIT_SECONDS or self.signals.number
-        if all(words) and not failures and (len(ended) == len(words) or hurried):
-            done = words[0] or Outcome()
-            if all(word and word.status != "failed" for word in words):
-                return stopped_by(self.signals.number or done.code - 128) if done.stopped else done
-        if elsewhere := self.peers.failure():
+        gone = len(exited) == len(results) or self._idle > _EXIT_SECONDS or stop
+        if gone and not failures and all(result and result.status != "failed" for result in results):
+            return self._done(results[0] or Outcome())
+        if elsewhere := self.hosts.failure():
             # Every host shows its stacks, whichever was the first to call it a stall.
-            return self._stall() if 0 < 0.9 * self.stall_timeout < self._idle else elsewhere
+            hangs_too = self.policy.fails_on_stall and 0 < 0.9 * self.hosts.settings.stall_timeout < self._idle
+            return self._stall() if hangs_too else elsewhere
         if not failures:
             return None
-        if self.signals.number and all(worker.phase == Phase.JOINING_OTHER_RANKS for worker in self.workers):
-            return stopped_by(self.signals.number)  # The stop has ended another host's start-up.
+        if stop and self._all_in(Phase.JOINING_OTHER_RANKS):
+            return stopped_by(stop)  # The stop has ended another host's start-up.
         self._echoing += passed
         return failures[0] if self._echoing > _ECHO_SECONDS else None
 
+    def _done(self, result: Outcome) -> Outcome | None:
+        if not self.policy.foreign:
+            return stopped_by(self.deadline.signal or result.code - 128) if result.stopped else result
+        if result.stopped:
+            return result
+        # Hosts that share no collective end at their own pace, and host 0 has the run's status to give.
+        waits = self.hosts.cluster.is_main and self.hosts.some_run()
+        return self.hosts.failure() or (None if waits else result)
+
     def _stopping(self) -> Outcome | None:
-        left = self.signals.left(self.stop_timeout)
-        if left is None:
+        deadline = self.deadline
+        if not deadline.signal:
             return None
-        if self.signals.impatient:
+        if deadline.impatient:
             return Outcome(
                 130, "Stopped at once by a second Ctrl-C. Work since the last checkpoint is lost.", stopped=True
             )
+        passed_on = signal.SIGINT if self.policy.foreign and deadline.signal == signal.SIGINT else signal.SIGTERM
         if time.monotonic() - self._signalled > _REPEAT_SIGNAL:
             if not self._signalled:
-                console.say(f"Stopping on {signal.Signals(self.signals.number).name}: saving the work so far.")
+                console.say(f"Stopping on {signal.Signals(deadline.signal).name}: saving the work so far.")
             self._signalled = time.monotonic()
             for worker in self.workers:
                 if worker.phase >= Phase.JOINING_OTHER_RANKS:
-                    worker.send(self._stop_signal())
-        if left < self.stop_timeout / 2 and all(worker.phase == Phase.FIRST_STEP for worker in self.workers):
-            return stopped_by(self.signals.number)  # It may compile for minutes, and there is nothing new to save.
-        # What is kept back is for the stacks, the failure file and the run's status.
-        return None if left > min(self.stop_timeout / 4, 1.5) else self._overrun()
-
-    def _stop_signal(self) -> int:
-        return signal.SIGTERM
-
-    def _overrun(self) -> Outcome:
-        return Outcome(
-            1,
-            f"The job did not stop within stop_timeout ({self.stop_timeout:g} s). {self._places()} "
-            "Running it again goes on from its last whole checkpoint.",
-            stacks(self.workers),
-            hung=True,
-        )
+                    worker.send(passed_on)
+        if not deadline.left("first step") and self._all_in(Phase.FIRST_STEP):
+            return stopped_by(deadline.signal)
+        if deadline.left("saving"):
+            return None
+        if self.policy.foreign:
+            return Outcome(
+                128 + signal.SIGKILL,
+                f"The script did not end within stop_timeout ({deadline.timeout:g} s) of "
+                f"{passed_on.name}, so it was killed. Raise stop_timeout if it was still saving.",
+            )
+        problem = f"The job did not stop within stop_timeout ({deadline.timeout:g} s)."
+        return self._hang(problem, "Running it again goes on from its last whole checkpoint.")
 
     def _stalled(self) -> Outcome | None:
         # A host may wait for another that is busy.
-        idle = min([self._idle, *(word.idle for word in self.peers.others.values() if word.code is None)])
-        return self._stall() if 0 < self.stall_timeout < idle else None
-
-    def _stall(self) -> Outcome | None:
-        return Outcome(
-            1,
-            f"No progress for {self.stall_timeout:g} s. {self._places()} "
-            "The stacks show where it hangs. If one step is that slow, raise stall_timeout.",
-            stacks(self.workers),
-            hung=True,
-        )
-
-    def _places(self) -> str:
-        return " ".join(f"{worker.name} is {worker.where()}." for worker in self.workers[:8])
-
-
-@dataclass
-class ScriptWatch(Watch):
-    is_main: bool = field(default=True, kw_only=True)
-    _warned: bool = False
-
-    def _ended(self, passed: float) -> Outcome | None:
-        outcome = super()._ended(passed)
-        if outcome is None or outcome.status == "failed":
-            return outcome
-        if outcome.stopped:
-            return self.workers[0].result() or outcome
-        # Hosts that share no collective end at their own pace, and host 0 has the run's status to give.
-        running = any(word.code is None and not word.lost for word in self.peers.others.values())
-        return self.peers.failure() or (None if self.is_main and running else outcome)
-
-    def _stop_signal(self) -> int:
-        return signal.SIGINT if self.signals.number == signal.SIGINT else signal.SIGTERM
-
-    def _overrun(self) -> Outcome:
-        return Outcome(
-            128 + signal.SIGKILL,
-            f"The script did not end within stop_timeout ({self.stop_timeout:g} s) of "
-            f"{signal.Signals(self._stop_signal()).name}, so it was killed. Raise stop_timeout if it was still saving.",
-        )
-
-    def _stall(self) -> Outcome | None:
-        if not self._warned:
-            console.write(
-                "Warning: The script has printed nothing, and used no processor or disk, "
-                f"for {self.stall_timeout:g} s. It is left running."
-            )
-        self._warned = True
-        return self.peers.failure()
-
-    def _stalled(self) -> Outcome | None:
+        idle = min([self._idle, *(other.idle for other in self.hosts.others.values() if other.code is None)])
         self._warned &= self._idle > 0
-        return super()._stalled()
+        if not 0 < (limit := self.hosts.settings.stall_timeout) < idle:
+            return None
+        if self.policy.fails_on_stall:
+            return self._stall()
+        if not self._warned:
+            self._warned = True
+            console.write(
+                f"Warning: The script has printed nothing, and used no processor or disk, for {limit:g} s. "
+                "It is left running."
+            )
+        return None
+
+    def _stall(self) -> Outcome:
+        problem = f"No progress for {self.hosts.settings.stall_timeout:g} s."
+        return self._hang(problem, "The stacks show where it hangs. If one step is that slow, raise stall_timeout.")
+
+    def _hang(self, problem: str, advice: str) -> Outcome:
+        places = " ".join(f"{worker.name} is {worker.where()}." for worker in self.workers[:8])
+        return Outcome(1, f"{problem} {places} {advice}", stacks(self.workers), hung=True)
+
+    def _all_in(self, phase: Phase) -> bool:
+        return all(worker.phase == phase for worker in self.workers)

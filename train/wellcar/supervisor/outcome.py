@@ -14,14 +14,15 @@ from pathlib import Path
 
 import wellcar
 from wellcar.base import console, machine
-from wellcar.base.errors import JobError
+from wellcar.base.errors import Diverged, JobError
 from wellcar.journal.events import Status
 
 # SageMaker shows the first 1,024 characters of the failure file: the cause and its place must both fit.
 CAUSE_CHARACTERS = 600
 DETAIL_CHARACTERS = 16_000
 LOST_PEER = re.compile(r"gloo|NCCL|Connection (reset|closed)|TCPStore|DistNetworkError|DistStoreError", re.IGNORECASE)
-LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(wellcar.__file__), "<")
+FRAME = re.compile(r'File "(.+)", line (\d+)(?:,? in (\S+))?')
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(wellcar.__file__), "<")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Outcome:
     secondary: bool = False
     """It may be only the echo of another rank's failure."""
     hung: bool = False
+    diverged: bool = False
     shown: bool = False
     """The details are a script's own output, which is in the log already."""
 
@@ -55,7 +57,7 @@ def explain(error: BaseException, folders: Sequence[Path] = ()) -> Outcome:
         # torch raises it again with the worker's whole traceback as its message.
         text = re.split(rf"(?m)^[\w.]*{name}: ", text.replace("\\n", "\n"))[-1].strip()
     if isinstance(error, JobError):
-        return Outcome(error.exit_code, console.safe(text)[:DETAIL_CHARACTERS])
+        return Outcome(error.exit_code, console.safe(text)[:DETAIL_CHARACTERS], diverged=isinstance(error, Diverged))
     details = console.safe("".join(traceback.format_exception(error)))[-DETAIL_CHARACTERS:]
     message = " ".join(console.safe(f"{name}: {text}" if text else name).split())[:CAUSE_CHARACTERS]
     if name == "OutOfMemoryError" or "DefaultCPUAllocator" in text:
@@ -67,30 +69,41 @@ def explain(error: BaseException, folders: Sequence[Path] = ()) -> Outcome:
     if "Expected to mark a variable ready only once" in text:
         advice = "A reentrant checkpoint must be in use from the first step. Pass use_reentrant=False to it"
         return Outcome(1, f"{advice}. {message}", details)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)] or frames
-    place = f" (in {own[-1].name}, {own[-1].filename}, line {own[-1].lineno})" if own else ""
+    place = users_place(
+        [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(error.__traceback__)[::-1]]
+    )
     echo = isinstance(error, RuntimeError) and bool(LOST_PEER.search(f"{name} {text}"))
     return Outcome(1, message + place, details, secondary=echo)
 
 
 def explain_death(who: str, returncode: int, where: str, stack: str, oom_kills: int) -> Outcome:
-    """A worker that ended without a last word. `oom_kills` is the count from before it started."""
+    """A worker that ended without a result. `oom_kills` is the count from before it started."""
     if returncode >= 0:
         return Outcome(1, f"{who} exited with code {returncode} {where}, before its work was done.", stack)
+    message = describe_signal(who, -returncode, stack, oom_kills, f" {where}")
     if -returncode == signal.SIGKILL:
+        return Outcome(1, f"{message} Lower batch_size, micro_batch_size or workers, or give the job more memory.")
+    return Outcome(1, message, stack)
+
+
+def describe_signal(who: str, number: int, stack: str, oom_kills: int, where: str = "") -> str:
+    """Why a process died. `stack` is what faulthandler wrote."""
+    if number == signal.SIGKILL:
         certain = machine.oom_kills() > oom_kills
-        cause = "ran out of memory and was killed" if certain else "was killed by SIGKILL, most likely out of memory,"
-        return Outcome(
-            1,
-            f"{who} {cause} {where}. The limit is {machine.memory_limit() / 2**30:.1f} GiB: "
-            "lower batch_size, micro_batch_size or workers, or give the job more memory.",
-        )
-    frames = re.findall(r'File "(.+)", line (\d+) in (\S+)', stack.partition("Current thread")[2])
-    own = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames
-    place = " (in {2}, {0}, line {1})".format(*own[0]) if own else ""
-    name = f"{signal.strsignal(-returncode)} (signal {-returncode})"
-    return Outcome(1, f"{who} crashed {where}: {name}{place}.", stack)
+        cause = "ran out of memory and was killed" if certain else "was killed by SIGKILL, most likely out of memory"
+        comma = "," if where and not certain else ""
+        return f"{who} {cause}{comma}{where}. The limit is {machine.memory_limit() / 2**30:.1f} GiB."
+    place = users_place(FRAME.findall(stack.partition("Current thread")[2]))
+    return f"{who} crashed{where}: {signal.strsignal(number)} (signal {number}){place}."
+
+
+def users_place(frames: Sequence[tuple[str, object, str]]) -> str:
+    """The first frame in the user's own code. Each is a file, a line and a function, and the innermost is first."""
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES) and "/site-packages/" not in frame[0]]
+    if not frames:
+        return ""
+    file, line, function = (own or frames)[0]
+    return f" (in {function + ', ' if function else ''}{file.replace('/./', '/')}, line {line})"
 
 
 def report_failure(outcome: Outcome, file: Path | None) -> None:
@@ -98,8 +111,11 @@ def report_failure(outcome: Outcome, file: Path | None) -> None:
     if outcome.details and not outcome.shown:
         console.write(outcome.details.rstrip())
     console.write(f"Error: {outcome.message}")
-    if file is None:
-        return
+    if file:
+        write_failure(outcome, file)
+
+
+def write_failure(outcome: Outcome, file: Path) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         text = console.safe(f"{outcome.message}\n\n{outcome.details}".rstrip() + "\n")

@@ -6,6 +6,7 @@ import re
 import socket
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,7 @@ from wellcar.base import console, machine
 from wellcar.base.errors import JobError, UserError
 from wellcar.base.machine import count_gpus
 from wellcar.job.job import Cluster, Job
-from wellcar.settings.schema import Settings
+from wellcar.settings.schema import LaunchSettings
 from wellcar.supervisor import nccl_log
 from wellcar.supervisor.hosts import Hosts
 
@@ -24,7 +25,22 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 _COMPAT = Path("/usr/local/cuda/compat")
 
 
-def count_processes(settings: Settings, cluster: Cluster, gpus: int) -> int:
+@dataclass(frozen=True)
+class Devices:
+    gpus: int
+    processes: int
+    variables: dict[str, str]
+    """Those that the GPUs' driver needs."""
+
+
+def find_devices(settings: LaunchSettings, cluster: Cluster, alone: bool = False) -> Devices:
+    """`alone` is for a program that runs once on each host, whatever its GPUs."""
+    gpus = 0 if settings.device == "cpu" else count_gpus(os.environ)
+    variables = driver_environment(os.environ, torch_cuda()) if gpus else {}
+    return Devices(gpus, 1 if alone else count_processes(settings, cluster, gpus), variables)
+
+
+def count_processes(settings: LaunchSettings, cluster: Cluster, gpus: int) -> int:
     """The number of ranks that this supervisor starts."""
     if cluster.local_rank is not None:
         if gpus > cluster.local_size and cluster.is_main:
@@ -37,12 +53,6 @@ def count_processes(settings: Settings, cluster: Cluster, gpus: int) -> int:
     if settings.processes and 0 < usable < settings.processes:
         raise UserError(f"processes is {settings.processes}, but each needs a GPU, and this job has {usable} here.")
     return settings.processes or usable or 1
-
-
-def check_gpus(settings: Settings) -> tuple[int, dict[str, str]]:
-    """The number of GPUs to use, and the variables that their driver needs."""
-    gpus = 0 if settings.device == "cpu" else count_gpus(os.environ)
-    return gpus, driver_environment(os.environ, torch_cuda()) if gpus else {}
 
 
 def fit_processes(job: Job, processes: int) -> int:
@@ -64,9 +74,8 @@ def gpu_defaults(ranks: int, scratch: Path) -> dict[str, str]:
     return {name: value for name, value in defaults.items() if name not in os.environ}
 
 
-def rank_environments(
-    cluster: Cluster, processes: int, peers: Hosts, driver: Mapping[str, str]
-) -> list[dict[str, str]]:
+def rank_environments(hosts: Hosts, processes: int, variables: Mapping[str, str]) -> list[dict[str, str]]:
+    cluster = hosts.cluster
     launched = cluster.local_rank is not None
     local_size = cluster.local_size if launched else processes
     defaults = {}
@@ -76,15 +85,15 @@ def rank_environments(
     if cluster.size * processes > 1:
         # Or each rank warns, from C++, about a DDP option that exact resuming needs.
         defaults["TORCH_CPP_LOG_LEVEL"] = "ERROR"
-    if cluster.size * processes > 1 and (interface := _interface(cluster.interface, peers.own_address)):
+    if cluster.size * processes > 1 and (interface := _interface(cluster.interface, hosts.own_address)):
         defaults["GLOO_SOCKET_IFNAME"] = defaults["NCCL_SOCKET_IFNAME"] = interface
     shared = {
         **defaults,
         **os.environ,
-        **driver,
+        **variables,
         "WORLD_SIZE": str(cluster.size * processes),
         "LOCAL_WORLD_SIZE": str(local_size),
-        "MASTER_ADDR": peers.master_address,
+        "MASTER_ADDR": hosts.master_address,
         "MASTER_PORT": str(cluster.port),
         "PYTHONUNBUFFERED": "1",
     }

@@ -1,18 +1,16 @@
 """Open a run's journal, continuing the one that is kept with its checkpoints, and close it with a true status."""
 
 import contextlib
-import fcntl
-import hashlib
-import os
 import platform as python
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from wellcar import __version__
 from wellcar.base import console
 from wellcar.base.errors import UserError
+from wellcar.base.locks import locked
 from wellcar.job.fingerprint import Identity
 from wellcar.journal.events import FILE_NAME, FORMAT_VERSION, Event
 from wellcar.journal.facts import Facts
@@ -20,15 +18,13 @@ from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
 from wellcar.platforms.platform import Platform
 from wellcar.report.page import write_report
-from wellcar.settings.schema import Settings
-from wellcar.storage.checkpoint_folder import restore_segments, save_segments
-from wellcar.storage.store import Store, read_bytes, write_bytes
+from wellcar.settings.schema import LaunchSettings
+from wellcar.storage.checkpoint_folder import restore_segments, save_identity, save_segments, start_over
+from wellcar.storage.location import check_writable
+from wellcar.storage.store import Store
 from wellcar.supervisor.outcome import Outcome
 from wellcar.tracking.relay.plan import plan_tracking
 from wellcar.tracking.relay.relay import Relay
-
-_IDENTITY = "job.json"
-_MOST_COMPARED = 20
 
 
 class FolderInUse(UserError):
@@ -36,13 +32,21 @@ class FolderInUse(UserError):
 
 
 class Record:
-    def __init__(self, output: Path, store: Store | None, settings: Settings) -> None:
-        """`store` is this job's own subfolder of the checkpoint folder."""
-        self.journal = Journal(output / FILE_NAME)
-        self._output, self._store, self._settings = output, store, settings
+    def __init__(
+        self, output: Path, store: Store | None, settings: LaunchSettings, report: Callable[[Path], None] = write_report
+    ) -> None:
+        """Takes the output folder, until `release`. `store` is this job's own subfolder of the checkpoint folder."""
+        check_writable("output_dir", output)
+        self.journal, self.store = Journal(output / FILE_NAME), store
+        self._output, self._settings, self._report = output, settings, report
         self._relay: Relay | None = None
         self._before = Facts()
-        self._lock = _lock(output)
+        held = contextlib.ExitStack()
+        self.release = held.close
+        try:
+            held.enter_context(locked(output, wait=0))
+        except BlockingIOError:
+            raise FolderInUse(f"Another job is running in {output}. Wait for it, or give another output_dir.") from None
 
     def open(
         self,
@@ -65,14 +69,15 @@ class Record:
                 attempt=len(earlier) + 1,
                 name=name,
                 fingerprint=identity.fingerprint,
+                withheld=identity.withheld,
                 platform=platform.name,
                 tracking=plan,
             )
             tags = {"platform": platform.name, "wellcar": __version__, "python": python.python_version()}
             self.journal.append("tags", values={**tags, **platform.tags})
-            if self._store:
+            if self.store:
                 # So that even a job that is killed before its first checkpoint comes back to the same run.
-                save_segments(self.journal.path, self._store)
+                save_segments(self.journal.path, self.store)
         except OSError as error:
             raise UserError(
                 f"Cannot use {error.filename}: {error.strerror}. Make it writable, or give another checkpoint_dir."
@@ -85,21 +90,15 @@ class Record:
             with _warning_only("the journal"):
                 ending = Outcome() if self._stays_finished(outcome) else outcome
                 self.journal.append("status", status=ending.status, message=console.safe(ending.message))
-                if self._store:
-                    save_segments(self.journal.path, self._store)
+                if self.store:
+                    save_segments(self.journal.path, self.store)
             with _warning_only("the report"):
-                write_report(self._output)
+                self._report(self._output)
 
     def deliver(self, seconds: float | None = None) -> None:
         """After `close`, wait for the trackers: for `seconds`, or else as long as the settings allow."""
         if self._relay:
             self._relay.finish(None if seconds is None else min(seconds, self._settings.tracking_timeout))
-
-    def release(self) -> None:
-        """Let another job have the output folder."""
-        with contextlib.suppress(OSError):
-            fcntl.flock(self._lock, fcntl.LOCK_UN)  # Data workers that were forked hold the descriptor too.
-        os.close(self._lock)
 
     def _stays_finished(self, outcome: Outcome) -> bool:
         """A request that is refused before it begins, as one for fewer epochs is, takes nothing from a finished run."""
@@ -112,11 +111,10 @@ class Record:
         """Put this run's history in place, and return its `start` events. Another run's journal is set aside."""
         path, restored = self.journal.path, self._output / f".{FILE_NAME}"
         restored.write_bytes(b"")
-        if store := self._store:
+        if store := self.store:
             if self._settings.fresh:
                 start_over(store, job_name)
-            if _IDENTITY not in store.names():
-                write_bytes(store, _IDENTITY, identity.to_json().encode())
+            save_identity(identity, store)
             restore_segments(store, restored)
         if path.exists() and not (restored.stat().st_size and _starts_with(path, restored)):
             run = next((item["run"] for item in _starts(path)), "unknown")
@@ -130,33 +128,9 @@ class Record:
         starts = _starts(path)
         if any(start["format_version"] > FORMAT_VERSION for start in starts):
             raise UserError(f"{path} is from a newer wellcar. Upgrade, or start over with --fresh.")
+        if starts and (given := starts[-1].get("withheld", {}).keys() - identity.withheld.keys()):
+            raise UserError(f"This job was trained with a value for {min(given)}. Give it again, or give --fresh.")
         return starts
-
-
-def start_over(store: Store, job_name: str | None = None) -> None:
-    """Empty a job's store, once for each platform job: a pre-empted one is restarted with the same name and flags."""
-    mark = job_name and f"fresh-{hashlib.sha256(job_name.encode()).hexdigest()[:16]}"
-    if mark not in (names := store.names()):
-        for name in names:
-            store.delete(name)
-        if mark:
-            write_bytes(store, mark, b"")
-
-
-def say_what_differs(identity: Identity, roots: Iterable[Store]) -> None:
-    """If this job is new, but others have checkpoints in `roots`, name how it differs from the nearest."""
-    found = []
-    with contextlib.suppress(OSError):
-        for root in roots:
-            names = root.names()
-            if identity.fingerprint in names:
-                return
-            for name in names[:_MOST_COMPARED]:
-                with contextlib.suppress(OSError, ValueError, KeyError):
-                    found.append(identity.differences(read_bytes(root.child(name), _IDENTITY).decode()))
-    if found:
-        nearest = min(found, key=len)
-        console.say(f"This is a new job, so it starts fresh: {', '.join(nearest)}. Other checkpoints stay.")
 
 
 def _starts(journal: Path) -> list[Event]:
@@ -170,18 +144,6 @@ def _starts_with(path: Path, prefix: Path) -> bool:
 
 def _move(source: Path, target: Path) -> None:
     shutil.move(source, target, copy_function=shutil.copyfile)
-
-
-def _lock(output: Path) -> int:
-    descriptor = os.open(output, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise FolderInUse(f"Another job is running in {output}. Wait for it, or give another output_dir.") from None
-    except OSError:
-        pass  # Cloud mounts have no locks.
-    return descriptor
 
 
 @contextlib.contextmanager

@@ -1,22 +1,29 @@
-"""The supervisor's side of a stop: note the signal, and when it came."""
+"""The supervisor's side of a stop: the signal, and how its time is divided."""
 
+import contextlib
 import signal
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
+
+Stage = Literal["first step", "trials", "saving", "trackers", "exit"]
 
 
 class Interrupted(KeyboardInterrupt):
     """A stop that came before there was any work to save."""
 
 
-class Signals:
-    def __init__(self) -> None:
-        self.number = 0
-        self.at = 0.0
+class Deadline:
+    """The one clock of a stop. It starts with the first signal, on this host or another."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.signal = 0
         self.impatient = False
         """Ctrl-C was pressed twice."""
-        self.interrupts = True
-        """Whether a signal breaks off what the supervisor is doing, such as a download."""
+        self.ends_ray = False
+        self._began = 0.0
+        self._interrupts = False
 
     def listen(self) -> None:
         signal.signal(signal.SIGTERM, self._handle)
@@ -24,18 +31,42 @@ class Signals:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
             signal.signal(signal.SIGHUP, self._handle)
 
-    def note(self, number: int) -> None:
-        if not self.number:
-            self.number, self.at = number, time.monotonic()
+    def begin(self, number: int, at: float | None = None) -> None:
+        if not self.signal:
+            self.signal, self._began = number, at or time.monotonic()
 
-    def left(self, timeout: float) -> float | None:
-        """The seconds that remain of a stop, if there is one."""
-        return max(0.0, self.at + timeout - time.monotonic()) if self.number else None
+    def left(self, stage: Stage) -> float | None:
+        """The seconds until `stage` must be over, or None while there is no stop."""
+        ends = {
+            # A first step may compile for minutes, and leaves nothing new to save.
+            "first step": self.timeout / 2,
+            # A sweep has still to give every trial its status, and to end Ray.
+            "trials": self.timeout / 2,
+            # What is kept back is for the stacks, the failure file and the run's status.
+            "saving": self.timeout - min(self.timeout / 4, 1.5),
+            "trackers": self.timeout * (0.8 if self.ends_ray else 1),
+            "exit": self.timeout,
+        }
+        if not self.signal:
+            return None
+        return 0 if self.impatient else max(0.0, self._began + ends[stage] - time.monotonic())
+
+    @contextlib.contextmanager
+    def interruptible(self, by_earlier: bool = True) -> Iterator[None]:
+        """A signal breaks off the block with Interrupted. Elsewhere it only starts the clock."""
+        before, self._interrupts = self._interrupts, True
+        try:
+            if self.signal and by_earlier:
+                raise Interrupted
+            yield
+        finally:
+            self._interrupts &= before
 
     def _handle(self, number: int, _frame: Any) -> None:
-        # A launcher can pass on the same Ctrl-C that the terminal has just sent.
-        self.impatient |= number == self.number == signal.SIGINT and time.monotonic() - self.at > 0.2
-        self.note(number)
-        if self.interrupts:
-            self.interrupts = False
+        # A launcher can pass on the same Ctrl-C that the terminal has just sent, and a platform may repeat SIGTERM.
+        repeated = bool(self.signal)
+        self.impatient |= number == self.signal == signal.SIGINT and time.monotonic() - self._began > 0.2
+        self.begin(number)
+        if self._interrupts and (self.impatient or not repeated):
+            self._interrupts = False
             raise Interrupted

@@ -4,16 +4,15 @@ import contextlib
 import os
 import pickle
 import signal
-import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
-from wellcar.base import machine
+from wellcar.base import console, machine
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.base.processes import kill_group, spawn
 from wellcar.supervisor import nccl_log
@@ -33,7 +32,8 @@ class _Usage(NamedTuple):
 
 
 class Worker:
-    def __init__(self, environ: Mapping[str, str], scratch: Path, python: str = sys.executable) -> None:
+    def __init__(self, environ: Mapping[str, str], scratch: Path, python: str, **how: Any) -> None:
+        """`how` are further arguments of Popen."""
         self.name = f"Rank {environ['RANK']}" if environ["WORLD_SIZE"] != "1" else "The training process"
         self._folder = Path(tempfile.mkdtemp(prefix="rank-", dir=scratch))
         self._heartbeat = Heartbeat(self._folder / "heartbeat")
@@ -43,13 +43,14 @@ class Worker:
         reading, self._lifeline = os.pipe()
         # -P keeps the working folder, where the user may have a random.py, off the import path.
         command = [python, "-P", "-m", "wellcar.worker.main", str(reading), str(self._folder)]
-        self._process = spawn(command, env=environ, pass_fds=[reading])
+        self._process = spawn(command, env=environ, pass_fds=[reading], **how)
+        console.debug(f"{self.name} has started, as process {self._process.pid}.")
         os.close(reading)
         self._beats, self._moves, self._usage, self._measured = 0, 0, _Usage(), time.monotonic()
 
-    def assign(self, function: str, arguments: Sequence[Any]) -> None:
+    def assign(self, *order: Any) -> None:
         with contextlib.suppress(BrokenPipeError), open(self._lifeline, "wb", closefd=False) as pipe:
-            pickle.dump((function, arguments), pipe)
+            pickle.dump(order, pipe)
 
     @property
     def phase(self) -> Phase:
@@ -60,14 +61,14 @@ class Worker:
         return f"at step {step} ({phase.name.lower().replace('_', ' ')})"
 
     def outcome(self) -> Outcome | None:
-        """None while it runs. Its last word counts for more than an exit code from the interpreter's teardown."""
+        """None while it runs. A result that it has left counts, even if the interpreter then fails to exit cleanly."""
         if (returncode := self._process.poll()) is None:
             return None
         return self.result() or explain_death(self.name, returncode, self.where(), self._stack(), self._oom_kills)
 
     def result(self) -> Outcome | None:
-        word = self._heartbeat.result()
-        return Outcome(**word) if word else None
+        fields = self._heartbeat.result()
+        return Outcome(**fields) if fields else None
 
     def progressed(self) -> bool:
         """Since the last call."""
@@ -113,26 +114,6 @@ class Worker:
                     counters = process.io_counters()
                     traffic += counters.read_chars + counters.write_chars
         return _Usage(own, seconds - own, traffic)
-
-
-@contextlib.contextmanager
-def crew(
-    function: str,
-    arguments: Sequence[Any],
-    environments: Sequence[Mapping[str, str]],
-    scratch: Path,
-    python: str = sys.executable,
-) -> Iterator[list[Worker]]:
-    """Workers that each call `module:function(heartbeat, *arguments)`. None outlives the block."""
-    workers: list[Worker] = []
-    try:
-        workers.extend(Worker(environ, scratch, python) for environ in environments)
-        for worker in workers:
-            worker.assign(function, arguments)
-        yield workers
-    finally:
-        for worker in workers:
-            worker.kill()
 
 
 def stacks(workers: Sequence[Worker]) -> str:

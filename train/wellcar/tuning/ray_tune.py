@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ from wellcar.tuning.ledger import Trial
 from wellcar.tuning.schedule import Schedule
 
 
-def run_trials(schedule: Schedule, room: Resources, import_path: Sequence[str], scratch: Path) -> None:
+def run_trials(schedule: Schedule, resources: Resources, python: str | None, scratch: Path) -> None:
     trials: dict[str, Trial] = {}
-    orders: dict[str, Any] = {}
+    specs: dict[str, Any] = {}
     errors: list[Exception] = []
 
     @contextlib.contextmanager
@@ -32,10 +32,18 @@ def run_trials(schedule: Schedule, room: Resources, import_path: Sequence[str], 
 
     class Next(Searcher):  # type: ignore[misc]
         def suggest(self, trial_id: str) -> Any:
-            if schedule.running < room.slots and (started := schedule.start_next()):
+            if schedule.running < resources.slots and (started := schedule.start_next()):
                 trials[trial_id], job = started
-                orders[trial_id] = ray.put(TrialSpec(job, trials[trial_id].params, room, import_path, Path.cwd()))
-                return {"order": orders[trial_id]}
+                spec = TrialSpec(
+                    job=job,
+                    params=trials[trial_id].params,
+                    resources=resources,
+                    python=python,
+                    directory=Path.cwd(),
+                    stop_timeout=schedule.deadline.timeout,
+                )
+                specs[trial_id] = ray.put(spec)
+                return {"spec": specs[trial_id]}
             return None if schedule.running else self.FINISHED
 
         def on_trial_complete(self, *args: Any, **kwargs: Any) -> None:
@@ -70,7 +78,7 @@ def run_trials(schedule: Schedule, room: Resources, import_path: Sequence[str], 
         scheduler=Verdicts(),
         callbacks=[Endings()],
         num_samples=-1,
-        resources_per_trial={"cpu": room.cpus, "gpu": room.gpus},
+        resources_per_trial={"cpu": resources.cpus, "gpu": resources.gpus},
         storage_path=str(scratch / "tune"),
         trial_dirname_creator=lambda trial: str(trial.trial_id),
         reuse_actors=True,
@@ -80,8 +88,8 @@ def run_trials(schedule: Schedule, room: Resources, import_path: Sequence[str], 
 
 
 def _cause(error_file: str | None) -> tuple[str, str]:
-    """A message and its details. A trial's own errors do not come this way, but as results."""
+    """A message and its details. Whatever befalls the trial's worker comes as a result, and not this way."""
     details = re.sub(r"\x1b\[[\d;]*m", "", Path(error_file).read_text(errors="replace") if error_file else "").strip()
     if re.match(r"(\w+\.)*(\w*Error|Exception): ", last := details.rpartition("\n")[2]):
         return f"Ray could not run the trial: {last[:400]}. Every node needs the same wellcar.", details
-    return "The trial's process died: it crashed, ran out of memory or lost its machine.", details
+    return "Ray lost the trial's actor, or the machine that it ran on.", details

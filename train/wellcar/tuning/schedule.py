@@ -5,36 +5,29 @@ import shlex
 import signal
 import time
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from wellcar.base import console
 from wellcar.job.job import Job
 from wellcar.model.description import DESCRIPTION
 from wellcar.settings.sweep import Sweep
-from wellcar.supervisor.outcome import Outcome, stopped_by
-from wellcar.supervisor.stop import Interrupted, Signals
-from wellcar.tuning.actor import LOG, STALL_FILE, STOP_FILE
+from wellcar.supervisor.outcome import Outcome, stopped_by, write_failure
+from wellcar.supervisor.stop import Deadline, Interrupted
+from wellcar.tuning.actor import STOP_FILE
 from wellcar.tuning.ledger import Ledger, State, Trial
 from wellcar.tuning.search import propose
 from wellcar.tuning.trials import Trials
 
 _FAILURES_ALIKE = 3
-# The rest of stop_timeout is for the statuses, the report and the end of Ray.
-_SHARE_FOR_SAVING = 0.5
-# Counted from the signal too, so it includes the saving.
-SHARE_FOR_TRACKERS = 0.8
-# About one trial in three goes on at each rung: after 1, 3, 9... times grace_epochs.
 _REDUCTION = 3
-_MOST_EPOCHS = 10**9
 
 
 class Schedule:
-    def __init__(
-        self, job: Job, sweep: Sweep, ledger: Ledger, children: Trials, signals: Signals, stop_timeout: float
-    ) -> None:
-        self._job, self._sweep, self._ledger, self._children = job, sweep, ledger, children
-        self._signals, self._stop_timeout = signals, stop_timeout
+    def __init__(self, job: Job, sweep: Sweep, ledger: Ledger, runs: Trials, deadline: Deadline) -> None:
+        self._job, self._sweep, self._ledger, self._runs = job, sweep, ledger, runs
+        self.deadline = deadline
         self._halving = Halving(sweep.settings.grace_epochs)
         self._started: dict[int, float] = {}
         self._begun: set[int] = set()
@@ -48,7 +41,7 @@ class Schedule:
             if trial.scored:
                 self._halving.goes_on(trial)
             if trial.state not in ("unfinished", "failed"):
-                children.catch_up(trial)
+                runs.catch_up(trial)
 
     @property
     def running(self) -> int:
@@ -65,7 +58,7 @@ class Schedule:
         return unfinished or bool(self._again()) or self._wants_more()
 
     def start_next(self) -> tuple[Trial, Job] | None:
-        if self._signals.number or self.hopeless:
+        if self.deadline.signal or self.hopeless:
             return None
         trial, trials = self._again(), self._ledger.trials
         new = trial is None
@@ -80,7 +73,7 @@ class Schedule:
             return None
         trial.spared |= trial.scored
         trial.state, trial.message = "unfinished", ""
-        job = self._children.open(trial, new)
+        job = self._runs.open(trial, new)
         self._ledger.write(trial)
         self._started[trial.number] = time.monotonic()
         self._begun.add(trial.number)
@@ -102,31 +95,26 @@ class Schedule:
             return
         outcome = Outcome(**result["outcome"])
         failure: State = "diverged" if result["diverged"] else "failed"
-        self._end(trial, "unfinished" if outcome.stopped else failure if outcome.code else "finished", outcome)
+        states: dict[str, State] = {"finished": "finished", "killed": "unfinished", "failed": failure}
+        self._end(trial, states[outcome.status], outcome)
 
     def died(self, trial: Trial, message: str, details: str) -> None:
-        stall = self._job.folders.output / trial.folder / STALL_FILE
-        if self._signals.number:
-            self._end(trial, "unfinished", stopped_by(self._signals.number))
-        elif stall.exists():
-            message = f"No progress for {self._job.settings.stall_timeout:g} s. If that is usual, raise stall_timeout."
-            self._end(trial, "failed", Outcome(1, message, stall.read_text()))
-            stall.unlink()
+        if self.deadline.signal:
+            self._end(trial, "unfinished", stopped_by(self.deadline.signal))
         else:
             self._end(trial, "failed", Outcome(1, console.safe(message), console.safe(details)))
 
     def heed_signals(self) -> None:
-        left = self._signals.left(self._stop_timeout * _SHARE_FOR_SAVING)
-        if left is not None and not (request := self._job.scratch / STOP_FILE).exists():
-            console.say(f"Stopping on {signal.Signals(self._signals.number).name}: saving the running trials.")
+        if self.deadline.signal and not (request := self._job.scratch / STOP_FILE).exists():
+            console.say(f"Stopping on {signal.Signals(self.deadline.signal).name}: saving the running trials.")
             request.touch()
-        if left == 0 or self._signals.impatient:
+        if self.deadline.left("trials") == 0:
             raise Interrupted
 
     def abandon(self) -> None:
         """Give a true status to the trials that are still running as the sweep ends."""
         for number in list(self._started):
-            self._end(self._ledger.trials[number], "unfinished", stopped_by(self._signals.number or signal.SIGTERM))
+            self._end(self._ledger.trials[number], "unfinished", stopped_by(self.deadline.signal or signal.SIGTERM))
 
     def _wants_more(self) -> bool:
         return len(self._ledger.trials) < self._sweep.settings.trials and not self._exhausted
@@ -148,12 +136,11 @@ class Schedule:
         trial.seconds += time.monotonic() - self._started.pop(trial.number)
         if state == "failed" and self._known_failures.get(trial.number) != outcome.message:
             self.failures.append(outcome)
-        log = self._job.folders.output / trial.folder / LOG
+        failure = self._job.folders.output / trial.folder / "failure"
+        failure.unlink(missing_ok=True)
         if outcome.status == "failed":
-            log.with_name("failure").write_text(f"{outcome.message}\n\n{outcome.details}".rstrip() + "\n", "utf-8")
-        else:
-            log.with_name("failure").unlink(missing_ok=True)
-        self._children.close(trial, outcome, self._signals.left(self._stop_timeout * SHARE_FOR_TRACKERS))
+            write_failure(outcome, failure)
+        self._runs.close(trial, outcome, self.deadline.left("trackers"))
         self._ledger.write(trial)
         if trial.scored:
             epochs = f"{trial.curve[-1][0]} epoch{'s' * (trial.curve[-1][0] > 1)}"
@@ -171,19 +158,21 @@ def as_flags(params: Mapping[str, Any]) -> str:
 
 
 class Halving:
-    def __init__(self, grace_epochs: int) -> None:
-        from ray.tune.schedulers import ASHAScheduler
+    """Asynchronous successive halving (ASHA). It goes by trials' numbers, so a resumed sweep can replay its ledger."""
 
-        self._asha = ASHAScheduler("epoch", "cost", "min", _MOST_EPOCHS, grace_epochs, _REDUCTION)
-        self._judged: dict[int, int] = {}
+    def __init__(self, grace_epochs: int) -> None:
+        self._grace_epochs = grace_epochs
+        self._rungs: dict[int, dict[int, float]] = {}
+        """For 1, 3, 9... times the grace, the cost of each trial that has come so far."""
 
     def goes_on(self, trial: Trial) -> bool:
-        """Take in the trial's epochs that are new. It is judged by its best so far, as that is what it would save."""
-        known, verdict = SimpleNamespace(trial_id=trial.number), self._asha.CONTINUE
-        if trial.number not in self._judged:
-            self._asha.on_trial_add(None, known)
-        last = self._judged.setdefault(trial.number, 0)
-        for epoch in (epoch for epoch, _ in trial.curve if epoch > last):
-            verdict = self._asha.on_trial_result(None, known, {"epoch": epoch, "cost": trial.cost(epoch)})
-            self._judged[trial.number] = epoch
-        return bool(verdict == self._asha.CONTINUE)
+        """Whether it is in the best third at the last rung that it has newly reached, judged by its best epoch."""
+        promising, rung = True, self._grace_epochs
+        while reached := [epoch for epoch, _ in trial.curve if epoch >= rung]:
+            costs, cost = self._rungs.setdefault(rung, {}), trial.cost(reached[0])
+            if trial.number not in costs:
+                promising = not costs or cost <= float(np.percentile(list(costs.values()), 100 / _REDUCTION))
+                promising |= reached[0] < trial.curve[-1][0]  # It went on from there before it was resumed.
+                costs[trial.number] = cost
+            rung *= _REDUCTION
+        return promising

@@ -15,7 +15,7 @@ from wellcar.journal.facts import Facts
 from wellcar.journal.reader import history
 from wellcar.platforms.platform import Platform
 from wellcar.settings.values import merge
-from wellcar.storage.store import open_store
+from wellcar.storage.checkpoint_folder import job_store
 from wellcar.supervisor.outcome import Outcome
 from wellcar.supervisor.record import Record
 from wellcar.tracking.relay.receipt import read_receipt
@@ -37,9 +37,8 @@ class Trials:
         if self._tracking["parent_run"] == self._parent.name:
             self._tracking = _under(self._parent, patience=0)  # The tracker may have come up since.
         parent, job = self._parent, self._job(trial)
-        job.folders.output.mkdir(parents=True, exist_ok=True)
         trial.folder = job.folders.output.relative_to(parent.folders.output).as_posix()
-        store = open_store(job.folders.checkpoints).child(job.identity.fingerprint)
+        store = job_store(job.folders.checkpoints, job.identity)
         record = self._records[trial.number] = Record(
             job.folders.output, store, job.settings.model_copy(update={"fresh": new})
         )
@@ -103,6 +102,7 @@ class Trials:
             values=merge(parent.values, trial.params, tracking, dict.fromkeys(("output_dir", "model_dir"))),
             settings=parent.settings.model_copy(update=tracking),
             identity=identity,
+            attended=False,
             folders=Folders(output, output / "model", parent.folders.checkpoints),
         )
 

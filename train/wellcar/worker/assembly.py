@@ -32,17 +32,17 @@ from wellcar.model.warm_start import inherited_values, warm_state, warm_weights
 from wellcar.settings.schema import Settings
 from wellcar.settings.values import merge, validate
 from wellcar.tasks.catalogue import BUILT_IN, task_class
+from wellcar.worker.defaults import settle_defaults
 
 # The ways in which torch says that a weight and its input differ in type.
 _WRONG_TYPE = re.compile(r"dtype|scalar type|weight type|bias type|BFloat16|Half")
 
 
-def load_task(job: Job) -> Task:
-    """With its settings checked, and nothing prepared yet."""
+def load_task_class(job: Job) -> type[Task]:
     if job.settings.source_dir:
         sys.path.insert(0, job.settings.source_dir)
     try:
-        kind = task_class(str(job.settings.task))
+        kind: type[Task] = task_class(str(job.settings.task))
     except ImportError as error:
         if "no known parent package" not in str(error):
             raise
@@ -52,7 +52,12 @@ def load_task(job: Job) -> Task:
         ) from None
     if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Settings)):
         raise UserError(f"{kind.__name__}.Settings must be a subclass of wellcar.Settings.")
-    warm = job.channels.get("init_from")
+    return kind
+
+
+def load_task(job: Job) -> Task:
+    """With its settings checked, and nothing prepared yet."""
+    kind, warm = load_task_class(job), job.channels.get("init_from")
     inherited = inherited_values(warm, job.scratch) if warm else {}
     settings = validate(kind.Settings, merge(inherited, job.values), optional={*job.optional, *inherited})
     task = build_task(kind, settings, job.channels, job.scratch)
@@ -71,13 +76,12 @@ def assemble(
     """Only rank 0 has the `checkpoint`. Each stage is seeded, so that none depends on whether another ran."""
     seed = task.settings.seed
     io.heartbeat.beat(Phase.PREPARING_DATA)
-    state = checkpoint["task"] if checkpoint else (prepare or prepare_state)(task) if world.is_main else None
-    stored_size = checkpoint["ranks"][0]["batches"].get("batch_size") if checkpoint else None
-    task.state, resumed, stored_size = world.broadcast((state, checkpoint is not None, stored_size))
-    sized = "batch_size" in task.settings.model_fields_set
-    apply_defaults(task)
-    if task.settings.task in BUILT_IN and not sized:
-        fit_default_batch(task, world, resumed, stored_size)
+    state = checkpoint and checkpoint["task"]
+    if world.is_main and not checkpoint:
+        state = (prepare or prepare_state)(task)
+    task.state, stored = world.broadcast((state, checkpoint and checkpoint.get("defaults", {})))
+    resumed = stored is not None
+    defaults = settle_defaults(task, world.size, stored)
     settings = task.settings
     with world.first_on_each_host():
         randomness.seed_all(seed)
@@ -87,7 +91,7 @@ def assemble(
         io.heartbeat.beat(Phase.BUILDING_THE_MODEL)
         model = _starting_model(task, resumed)
     sets = {name: DatasetBatches(name, data, task.collate, settings, world) for name, data in datasets.items()}
-    warn_of_idle_ranks(sets["train"], world)
+    _warn_of_idle_ranks(sets["train"], world)
     parallel, error = _place(task, model, sets["train"], world, io.heartbeat)
     if parallel.sharded and gathered_type(settings, world) and _WRONG_TYPE.search(str(error)):
         console.warn(f"The model is gathered in fp32, as by gather_fp32, since it fails in half precision: {error}")
@@ -102,6 +106,7 @@ def assemble(
     optimizer = task.optimizer(model) or build_optimizer(model, settings)
     callbacks = [*task.callbacks(), *(histogram_callbacks(settings, io.journal) if io.journal else ())]
     session = Session(parallel, optimizer, sets, callbacks, io, keep_best=True)
+    session.state.defaults = defaults
     randomness.seed_all(randomness.derive(seed, "training", world.rank), world.device)
     if resumed:
         session.state.load_state_dict(checkpoint)
@@ -121,7 +126,7 @@ def _place(
     built_in = task.settings.task in BUILT_IN
     world.barrier()  # No rank waits in NCCL for another that still builds its model.
     heartbeat.beat(Phase.PLACING_THE_MODEL)
-    share_norms = must_share_norms(model, train, world, built_in)
+    share_norms = _must_share_norms(model, train, world, built_in)
     # A user's loss may read those layers' weights without calling them, which would then not be gathered.
     tables = untied_tables(model) if built_in and task.settings.strategy != "ddp" else None
     parallel = Parallel(task, model, world, share_norms=share_norms, tables=tables)
@@ -162,29 +167,7 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"it cannot hold a {type(value).__name__}")
 
 
-def apply_defaults(task: Task) -> None:
-    given = task.settings.model_fields_set
-    defaults = {name: value for name, value in task.defaults().items() if name not in given}
-    if task.settings.max_steps:
-        defaults.pop("epochs", None)
-    if defaults:
-        own = {name: getattr(task.settings, name) for name in given}
-        task.settings = type(task.settings).model_validate({**defaults, **own})
-
-
-def fit_default_batch(task: Task, world: World, resumed: bool, stored: int | None) -> None:
-    """For a built-in task that chose its own batch size: every rank gets a sample.
-
-    A job keeps the size that it began with, since its position in the data is counted in batches.
-    """
-    usual = task.settings.batch_size
-    size = (stored or usual) if resumed else max(usual, world.size)
-    if size != usual:
-        console.say(f"The batch size is {size}, not the usual {usual}, since this job began on {size} processes.")
-        task.settings = task.settings.model_copy(update={"batch_size": size})
-
-
-def warn_of_idle_ranks(batches: DatasetBatches, world: World) -> None:
+def _warn_of_idle_ranks(batches: DatasetBatches, world: World) -> None:
     samples = min(batches.samples, batches.batch_size or 0)
     if samples < world.size:
         advice = f"Raise batch_size to {world.size} or more, or use" if batches.samples >= world.size else "Use"
@@ -194,7 +177,7 @@ def warn_of_idle_ranks(batches: DatasetBatches, world: World) -> None:
         )
 
 
-def must_share_norms(model: nn.Module, batches: DatasetBatches, world: World, built_in: bool) -> bool:
+def _must_share_norms(model: nn.Module, batches: DatasetBatches, world: World, built_in: bool) -> bool:
     """Whether batch norm is to see all ranks' samples. A user's own model is left as it is, with a warning."""
     each = max(1, min(batches.samples, batches.batch_size or 0) // world.size)
     if world.size == 1 or each >= FEWEST_SAMPLES or not local_norms(model):

@@ -22,7 +22,7 @@ from wellcar.supervisor.outcome import Outcome
 _CHUNK = 32 << 20
 
 
-def pool(heartbeat: Heartbeat, shards: Sequence[Channel], folder: Path) -> Outcome:
+def copy_shards(heartbeat: Heartbeat, shards: Sequence[Channel], folder: Path) -> Outcome:
     heartbeat.beat(Phase.PREPARING_DATA)
     world = join_world(torch.device("cpu"))
     for shard in shards:
@@ -46,7 +46,6 @@ def pool(heartbeat: Heartbeat, shards: Sequence[Channel], folder: Path) -> Outco
             if not all(name in listing for listing in listings):
                 _exchange(world, target, owner, size, heartbeat)
     world.barrier()
-    dist.destroy_process_group()
     return Outcome()
 
 

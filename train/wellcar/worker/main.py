@@ -1,4 +1,4 @@
-"""The shell of a worker process: do what the supervisor assigns, and leave a last word on how it went."""
+"""The shell of a worker process: do what the supervisor assigns, and leave the result in the heartbeat."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ def main(descriptor: int, folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.set_inheritable(descriptor, False)
     pipe = os.fdopen(descriptor, "rb")
-    function, arguments = pickle.load(pipe)
+    entry, arguments, runs_script = pickle.load(pipe)
     threading.Thread(target=_die_with_supervisor, args=(pipe,), name="lifeline", daemon=True).start()
     if os.environ["RANK"] != "0":
         console.mute()
@@ -36,15 +36,16 @@ def main(descriptor: int, folder: Path) -> None:
     if isinstance(job := arguments[0], Job):
         secrets.remember(job.values)
         folders += [job.folders.output, job.folders.model]
-    runs_script = isinstance(job, Job) and bool(job.settings.script)
     if not runs_script:
         watching = threading.Thread(target=heartbeat.watch_for_spinning, args=(threading.get_ident(),), daemon=True)
         watching.start()
-    module, _, name = function.partition(":")
+    module, _, name = entry.partition(":")
     try:
         # An optimizer's first step imports torch._dynamo, which is as large as torch itself.
         heavy = () if runs_script else ("torch._dynamo",)
         outcome = getattr(import_quickly(*heavy, module), name)(heartbeat, *arguments)
+        if not runs_script and (dist := sys.modules["torch.distributed"]).is_initialized():
+            dist.destroy_process_group()
     except BaseException as error:
         outcome = explain(error, folders)
     heartbeat.leave(dataclasses.asdict(outcome))

@@ -1,84 +1,101 @@
-"""Prepare a sweep's data once. Trials share it unless they differ in a setting that the preparation has read."""
+"""Prepare a sweep's data once. Trials share it unless they differ in a setting that the preparation may read."""
 
+import ast
 import contextlib
 import dataclasses
-import fcntl
+import hashlib
+import inspect
 import json
 import shutil
-from collections.abc import Collection, Iterator
-from pathlib import Path
+import textwrap
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from wellcar.base.locks import locked
 from wellcar.engine import randomness
 from wellcar.engine.task import Task
 from wellcar.job.job import Job
-from wellcar.worker.assembly import apply_defaults, load_task, prepare_state
+from wellcar.tasks.catalogue import BUILT_IN
+from wellcar.worker.assembly import load_task, prepare_state
+from wellcar.worker.defaults import apply_defaults
 
-_NOTE = "prepared.json"
+# The built-in tasks encode the same data whatever these are.
+ONLY_FOR_TRAINING = {
+    *("optimizer", "lr", "weight_decay", "momentum", "schedule", "warmup", "clip_norm", "patience", "precision"),
+    *("batch_size", "epochs", "max_steps", "hidden", "dropout", "label_smoothing", "class_weight", "augment"),
+    *("lora_rank", "lora_alpha", "lora_dropout", "lora_modules", "gradient_checkpointing"),
+}
 
 
-def prepared_task(job: Job, params: dict[str, Any]) -> tuple[Task, Any]:
+def prepared_task(job: Job, params: Mapping[str, Any], waiting: Callable[[], None] = lambda: None) -> tuple[Task, Any]:
     """A task whose scratch folder holds the encoded data, and the state that goes with it."""
-    with _alone(job.scratch / "prepared.lock"):
-        folder, note = _find(job.scratch, params) or _prepare(job, params)
-    return load_task(dataclasses.replace(job, scratch=folder)), note["state"]
+    task = load_task(job)
+    if task.settings.task in BUILT_IN:
+        key = {name: value for name, value in params.items() if name not in ONLY_FOR_TRAINING}
+    elif (read := settings_read(type(task))) is None:
+        key = dict(params)
+    else:
+        key = task.settings.model_dump(mode="json", include=read)
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
+    task.scratch = job.scratch / f"prepared-{digest}"
+    note = task.scratch.with_suffix(".json")
+    while not note.exists():
+        waiting()  # Another trial may be at it for a long time.
+        with contextlib.suppress(BlockingIOError), locked(note.with_suffix(".lock"), wait=1):
+            if not note.exists():
+                note.with_suffix(".new").write_text(
+                    json.dumps(_prepare(dataclasses.replace(job, scratch=task.scratch)))
+                )
+                note.with_suffix(".new").rename(note)
+    return task, json.loads(note.read_bytes())
 
 
-def _find(scratch: Path, params: dict[str, Any]) -> tuple[Path, dict[str, Any]] | None:
-    for file in sorted(scratch.glob(f"prepared-*/{_NOTE}")):
-        note = json.loads(file.read_bytes())
-        if all(params[name] == value for name, value in note["read"].items()):
-            return file.parent, note
+def settings_read(kind: type[Task]) -> set[str] | None:
+    """Those that the methods which prepare the data name as `self.settings.NAME`, or None if they may read any.
+
+    They may if they hand on `self` or `self.settings`, or if their source cannot be seen.
+    """
+    read, seen, pending = set(), set(), ["__init__", "prepare", "defaults", "datasets"]
+    while pending:
+        seen.add(name := pending.pop())
+        for member in (vars(base)[name] for base in kind.__mro__[:-1] if name in vars(base)):
+            if isinstance(member, staticmethod | classmethod) or not hasattr(member, "__get__"):
+                continue
+            if (function := _function(member)) is None:
+                return None
+            parents = {child: node for node in ast.walk(function) for child in ast.iter_child_nodes(node)}
+            for node, parent in parents.items():
+                is_self = isinstance(node, ast.Name) and node.id == function.args.args[0].arg
+                if not is_self and not (isinstance(node, ast.Call) and ast.unparse(node.func) == "super"):
+                    continue
+                if isinstance(parent, ast.Call) and ast.unparse(parent.func) == "type":
+                    continue
+                if not isinstance(parent, ast.Attribute) or parent.attr in ("__dict__", "__getattribute__"):
+                    return None
+                if parent.attr != "settings":
+                    pending += {parent.attr} - seen
+                elif (setting := getattr(parents[parent], "attr", "")) in kind.Settings.model_fields:
+                    read.add(setting)
+                else:
+                    return None
+    return read
+
+
+def _function(member: Any) -> ast.FunctionDef | None:
+    """A plain method's source."""
+    with contextlib.suppress(OSError, TypeError, SyntaxError):
+        match ast.parse(textwrap.dedent(inspect.getsource(member))).body[0]:
+            case ast.FunctionDef(decorator_list=[], args=ast.arguments(args=[_, *_], posonlyargs=[])) as function:
+                return function
     return None
 
 
-def _prepare(job: Job, params: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
-    folder = job.scratch / f"prepared-{len(list(job.scratch.glob(f'prepared-*/{_NOTE}')))}"
-    shutil.rmtree(folder, ignore_errors=True)  # What a failed attempt left.
-    folder.mkdir()
-    task, read = load_task(dataclasses.replace(job, scratch=folder)), set[str]()
-    with _noting(task, read):
-        task.state = prepare_state(task)
-        task.defaults()
+def _prepare(job: Job) -> Any:
+    shutil.rmtree(job.scratch, ignore_errors=True)  # What a failed attempt left.
+    job.scratch.mkdir()
+    task = load_task(job)
+    task.state = prepare_state(task)
     apply_defaults(task)
     randomness.seed_all(task.settings.seed)
-    with _noting(task, read):
-        task.datasets()
-    note = {"read": {name: value for name, value in params.items() if _was_read(name, read)}, "state": task.state}
-    (folder / "draft").write_text(json.dumps(note))
-    (folder / "draft").rename(folder / _NOTE)
-    return folder, note
-
-
-def _was_read(name: str, read: Collection[str]) -> bool:
-    # model_dump, copying and printing read them all at once.
-    return name in read or "__dict__" in read
-
-
-@contextlib.contextmanager
-def _noting(task: Task, read: set[str]) -> Iterator[None]:
-    """Note the name of each setting that the task looks at."""
-    plain, names = task.settings, set[str]()
-
-    def look(self: Any, name: str) -> Any:
-        names.add(name)
-        return object.__getattribute__(self, name)
-
-    kind: Any = type(type(plain).__name__, (type(plain),), {"__getattribute__": look, "__module__": __name__})
-    task.settings = kind.model_construct(plain.model_fields_set, **dict(plain))
-    names.clear()
-    try:
-        yield
-    finally:
-        task.settings = plain
-        read |= names
-
-
-@contextlib.contextmanager
-def _alone(path: Path) -> Iterator[None]:
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # A process that the task has forked holds the descriptor too.
+    task.datasets()
+    return task.state

@@ -1,13 +1,14 @@
-"""What a worker does in `wellcar train`."""
+"""The one body of a worker: `train`, a dry run and a sweep's trial all build their session here."""
 
 import json
 import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from wellcar.base import console
 from wellcar.base.errors import UserError
@@ -17,49 +18,87 @@ from wellcar.engine.checkpoint.format import Checkpoints
 from wellcar.engine.device import choose_device
 from wellcar.engine.distributed.world import World, join_world
 from wellcar.engine.reporter import summarize
-from wellcar.engine.session import Result, RunIO
+from wellcar.engine.session import Result, RunIO, Session
 from wellcar.engine.task import Task
 from wellcar.job.job import Job
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.writer import Journal
 from wellcar.model.write import write_model
+from wellcar.storage.checkpoint_folder import job_store
 from wellcar.storage.store import open_store
 from wellcar.supervisor import nccl_log
 from wellcar.supervisor.outcome import Outcome, stopped_by
 from wellcar.tracking.user_log import attach
-from wellcar.worker.assembly import assemble, load_task, new_model
+from wellcar.worker.assembly import assemble, load_task, new_model, prepare_state
+from wellcar.worker.defaults import defaults_in_journal
 
 
 def train(heartbeat: Heartbeat, job: Job) -> Outcome:
-    task, world = start_rank(heartbeat, job)
-    journal = Journal(job.folders.output / FILE_NAME) if world.is_main else None
+    return run_session(open_session(heartbeat, job), job.folders.model)[0]
+
+
+def open_session(
+    heartbeat: Heartbeat,
+    job: Job,
+    *,
+    dry: bool = False,
+    load: Callable[[Job], Task] = load_task,
+    prepare: Callable[[Task], Any] = prepare_state,
+) -> Session:
+    """Join the other ranks, build the task and resume it. A `dry` session has no journal and no checkpoints."""
+    journal = Journal(job.folders.output / FILE_NAME) if os.environ["RANK"] == "0" and not dry else None
     attach(journal, lambda: heartbeat.step)
-    store = open_store(job.folders.checkpoints).child(job.identity.fingerprint)
-    checkpoints = Checkpoints(store, task.settings.keep_checkpoints)
-    around = RunIO(journal, checkpoints, heartbeat, supervised=True, attended=job.attended)
-    session = assemble(task, world, around, checkpoints.newest() if world.is_main else None)
-    if journal:
-        write_summary(journal, session.state.model)
+    task, world = _start_rank(heartbeat, job, load)
+    store = job_store(job.folders.checkpoints, job.identity)
+    checkpoints = None if dry else Checkpoints(store, task.settings.keep_checkpoints)
+    checkpoint = checkpoints.newest() if checkpoints and world.is_main else None
+    if checkpoint and "defaults" not in checkpoint:
+        stores = [store, *([open_store(job.earlier_checkpoints)] if job.earlier_checkpoints else [])]
+        checkpoint["defaults"] = defaults_in_journal(stores, checkpoint, type(task.settings))
+    io = RunIO(journal, checkpoints, heartbeat, supervised=True, attended=job.attended and not dry)
+    return assemble(task, world, io, checkpoint, prepare)
+
+
+def run_session(
+    session: Session, folder: Path | None, revise: Callable[[Result], Result] = lambda result: result
+) -> tuple[Outcome, Result]:
+    """Train, and leave the model in `folder`, and its summary and metrics beside the journal."""
+
+    def note(name: str, text: str) -> None:
+        if journal := session.io.journal:
+            journal.path.with_name(name).write_text(text, encoding="utf-8")
+            journal.artifact(journal.path.with_name(name))
 
     def export(result: Result) -> None:
-        model = session.state.model
-        if session.state.parallel.sharded:
-            model = new_model(task)
-            model.load_state_dict(result.weights)
-        write_outputs(result, task, model.eval(), job.folders.model, journal)
+        if folder:
+            export_model(session, folder, revise(result))
+            if not result.complete:
+                console.say(f"The model so far is in {folder}, marked incomplete.")
+        note("metrics.json", json.dumps(result.metrics, indent=1) + "\n")
+        if folder and session.io.journal:
+            session.io.journal.artifact(folder, "model")
 
+    note("model_summary.txt", summarize(session.state.model))
     result = session.run(export)
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    return Outcome() if result.complete else stopped_by(session.stop_signal or signal.SIGTERM)
+    return Outcome() if result.complete else stopped_by(session.loop.stop.signal or signal.SIGTERM), result
 
 
-def start_rank(heartbeat: Heartbeat, job: Job) -> tuple[Task, World]:
+def export_model(session: Session, folder: Path, result: Result) -> None:
+    model, task = session.state.model, session.state.parallel.task
+    if session.state.parallel.sharded:
+        model = new_model(task)
+        model.load_state_dict(result.weights)
+    if session.io.supervised:
+        model.eval()  # A network that the library was handed stays in the mode that its owner left it in.
+    write_model(folder, task, model, result.weights, result.metrics, result.complete)
+
+
+def _start_rank(heartbeat: Heartbeat, job: Job, load: Callable[[Job], Task]) -> tuple[Task, World]:
     several = os.environ["WORLD_SIZE"] != "1"
     if several:
         _check_enough_gpus(job)
         choose_device(job.settings.device)  # Or what a task's file puts on a GPU would land on GPU 0, on every rank.
-    task = load_task(job)
+    task = load(job)
     device = choose_device(job.settings.device)
     if device.type == "cpu" and several:
         wake_gently()
@@ -91,22 +130,3 @@ def _connect_gpus(world: World, heartbeat: Heartbeat) -> None:
     heartbeat.beat(Phase.CONNECTING_THE_GPUS)
     dist.all_reduce(total := torch.zeros(1, device=world.device))
     total.item()
-
-
-def write_summary(journal: Journal, model: nn.Module) -> None:
-    path = journal.path.with_name("model_summary.txt")
-    path.write_text(summarize(model), encoding="utf-8")
-    journal.artifact(path)
-
-
-def write_outputs(result: Result, task: Task, model: nn.Module, folder: Path | None, journal: Journal | None) -> None:
-    if folder:
-        write_model(folder, task, model, result.weights, result.metrics, result.complete)
-        if not result.complete:
-            console.say(f"The model so far is in {folder}, marked incomplete.")
-    if journal:
-        path = journal.path.with_name("metrics.json")
-        path.write_text(json.dumps(result.metrics, indent=1) + "\n")
-        journal.artifact(path)
-        if folder:
-            journal.artifact(folder, "model")

@@ -153,11 +153,15 @@ class DatasetBatches:
 
     def state_dict(self) -> dict[str, Any]:
         split = self.micro_batch_size if self.micro_batch_size < self._largest else None
-        place = {"epoch": self.epoch, "position": self.position, "batch_size": self.batch_size}
-        return {**place, "micro_batch_size": split}
+        done = min(self.position * self._settings.batch_size, self.samples)
+        return {"epoch": self.epoch, "position": self.position, "samples": done, "micro_batch_size": split}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self.position = state["epoch"], state["position"]
+        if done := state.get("samples"):
+            # Under another batch size a few samples are seen twice, and none is skipped.
+            size = self._settings.batch_size
+            self.position = -(-done // size) if done == self.samples else done // size
         if state["micro_batch_size"]:
             self.micro_batch_size = min(self.micro_batch_size, state["micro_batch_size"])
 

@@ -1,64 +1,133 @@
-"""Decide when a checkpoint is due, and write it off the training thread."""
+"""Save named parts from every rank as one checkpoint, off the training thread, and give each rank its own back."""
 
-import time
-from collections.abc import Collection, Mapping
+import enum
+import hashlib
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from wellcar.engine.checkpoint.format import Checkpoints
-from wellcar.engine.checkpoint.snapshot import Snapshot, check_finite
+from wellcar.engine.checkpoint.snapshot import Snapshot
 from wellcar.engine.distributed.world import World
+from wellcar.engine.nests import map_tensors
 from wellcar.journal.writer import Journal
-from wellcar.settings.schema import Settings
-from wellcar.settings.values import seconds
 from wellcar.storage.checkpoint_folder import save_segments
 from wellcar.storage.store import FolderStore
 
 
-class Saver:
+class Kind(enum.Enum):
+    REPLICATED = enum.auto()
+    """The same on every rank."""
+    PER_RANK = enum.auto()
+    UNKNOWN = enum.auto()
+    """A user's. It is stored once, and again for each rank on which it differs from rank 0's."""
+    SHARDED = enum.auto()
+    """Its tensors are gathered on rank 0. Only rank 0 is given it back, and the part deals it out."""
+    CONSTANT = enum.auto()
+    """On rank 0's CPU alone. It is replaced but never changed, so it is written without a copy."""
+
+
+@dataclass(frozen=True)
+class Part:
+    kind: Kind
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], object]
+    join: Callable[[], object] | None = None
+    """For a rank that the checkpoint does not know. Default: it loads another rank's state."""
+
+    @classmethod
+    def of(cls, kind: Kind, stateful: Any) -> "Part":
+        return cls(kind, stateful.state_dict, lambda state: stateful.load_state_dict(state))
+
+    @classmethod
+    def attribute(cls, kind: Kind, owner: object, name: str) -> "Part":
+        return cls(kind, lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
+
+
+class Checkpointer:
     """Every rank has one, and calls it alike. Rank 0's writes."""
 
-    def __init__(self, checkpoints: Checkpoints, settings: Settings, world: World, journal: Journal | None) -> None:
-        every: str = world.broadcast(settings.checkpoint_every)  # Hosts may have been given different ones.
-        self._steps = int(every) if every.isdecimal() else 0
-        self._seconds = 0.0 if self._steps else float(seconds(every))
-        self._checkpoints, self._is_main, self._journal = checkpoints, world.is_main, journal
-        self._world = world
+    def __init__(
+        self, parts: Mapping[str, Part], world: World, checkpoints: Checkpoints | None, journal: Journal | None
+    ) -> None:
+        self.checkpoints = checkpoints
+        self._parts, self._world, self._journal = parts, world, journal
         self._snapshot = Snapshot(world.is_main, pinned=world.device.type == "cuda")
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
-        self._last = time.monotonic()
 
-    def due_by_step(self, step: int) -> bool:
-        return self._steps > 0 and step % self._steps == 0
+    def check_savable(self) -> None:
+        """State that no checkpoint can hold must not show only when the training has been paid for."""
+        Snapshot(keep=False).take(self._states(Kind.UNKNOWN))
 
-    def due_by_time(self, now: float) -> bool:
-        """Only rank 0's clock counts. This also raises the error of a write that has failed."""
-        if self._writing and self._writing.done():
-            self.wait()
-        return self._is_main and not self._steps and not self._writing and now - self._last >= self._seconds
-
-    def save(self, step: int, state: Mapping[str, Any], best: Any, parameters: Collection[str]) -> None:
-        """Training stands still only for the copy. The `best` weights never change, so they need none."""
+    def state_dict(self) -> dict[str, Any]:
+        """A whole copy on rank 0's CPU, which holds until the next call."""
+        shared, users = self._states(Kind.REPLICATED, Kind.SHARDED), self._states(Kind.UNKNOWN)
+        ranks = self._world.gather(self._states(Kind.PER_RANK) | self._unlike_rank_zero(users))
         self.wait()
         self._world.barrier()  # Sharded ranks would otherwise wait for the last write in NCCL, which has a time-out.
-        copy = {**self._snapshot.take(state), "best_weights": best}
-        self._last = time.monotonic()
-        if self._is_main:
-            self._writing = self._thread.submit(self._write, step, copy, parameters)
+        return self._snapshot.take({**shared, **users, "ranks": ranks}) | self._states(Kind.CONSTANT)
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Only rank 0 has the state. A part that it lacks stays as it is."""
+        state, rank = state or {}, self._world.rank
+        large = {
+            name: state.get(name) for name, part in self._parts.items() if part.kind in (Kind.SHARDED, Kind.CONSTANT)
+        }
+        small = self._world.broadcast({name: value for name, value in state.items() if name not in large})
+        ranks = small["ranks"]
+        own = small | large | ranks[rank % len(ranks)]
+        for name, part in self._parts.items():
+            if part.join and rank >= len(ranks):
+                part.join()
+            elif name in own:
+                part.load_state_dict(own[name])
+
+    def save(self, step: int, check: Callable[[Mapping[str, Any]], None]) -> None:
+        """Training stands still only for the copy. `check` sees it before it is written, and may raise."""
+        state = self.state_dict()
+        if self._world.is_main:
+            self._writing = self._thread.submit(self._write, step, state, check)
+
+    def busy(self) -> bool:
+        """Whether a write is under way. This raises the error of one that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+        return self._writing is not None
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
-    def _write(self, step: int, state: dict[str, Any], parameters: Collection[str]) -> None:
-        check_finite(state["model"], parameters, step)
-        store = self._checkpoints.store
+    def _states(self, *kinds: Kind) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts.items() if part.kind in kinds}
+
+    def _unlike_rank_zero(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        """An average of the weights is as large as the model, and must not be stored for each rank."""
+        if self._world.size == 1:
+            return {}
+        copies = Snapshot(keep=True).take(states)
+        digests = map_tensors(copies, _digest)
+        first = self._world.broadcast(digests)
+        return {name: copy for name, copy in copies.items() if digests[name] != first.get(name)}
+
+    def _write(self, step: int, state: dict[str, Any], check: Callable[[Mapping[str, Any]], None]) -> None:
+        assert self.checkpoints
+        check(state)
+        store = self.checkpoints.store
         if self._journal and self._journal.path.exists():
             # First, so that no checkpoint is ever ahead of the history that is kept with it.
             save_segments(self._journal.path, store)
-        name = self._checkpoints.write(step, state)
+        name = self.checkpoints.write(step, state)
         if self._journal and isinstance(store, FolderStore):
             self._journal.artifact(Path(store.location, name), "checkpoint")
+
+
+def _digest(tensor: torch.Tensor) -> tuple[object, ...]:
+    content = tensor.to_dense().view(-1).view(torch.uint8).numpy()
+    return tensor.dtype, tensor.shape, hashlib.sha256(content.data).digest()

@@ -5,7 +5,6 @@ It needs no rename, lock or shared disk. A checkpoint without a manifest that ma
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -13,12 +12,10 @@ import torch
 
 from wellcar.base import console
 from wellcar.base.errors import UserError
+from wellcar.storage.checkpoint_folder import CheckpointName, checkpoint_names
 from wellcar.storage.store import Store, read_bytes, write_bytes
 
 FORMAT_VERSION = 1
-
-# The serial number orders them: one step can be saved twice, before and after its epoch is scored.
-_NAME = re.compile(r"(step-\d+-(\d+))\.(?:pt|json)")
 
 
 class _Damaged(Exception):
@@ -28,59 +25,56 @@ class _Damaged(Exception):
 class Checkpoints:
     def __init__(self, store: Store, keep: int) -> None:
         self.store, self._keep = store, keep
-        self._damaged: set[str] = set()
+        self._damaged: set[CheckpointName] = set()
         self._warned = False
 
     def newest(self) -> dict[str, Any] | None:
         """The state in the newest sound checkpoint."""
-        for stem in reversed(self._stems()):
+        for name in reversed(checkpoint_names(self.store)):
             try:
-                return self._read(stem)
+                return self._read(name)
             except _Damaged as reason:
-                self._damaged.add(stem)
-                console.warn(f"Checkpoint {stem} in {self.store.location} is damaged, and passed over: {reason}.")
+                self._damaged.add(name)
+                console.warn(f"Checkpoint {name} in {self.store.location} is damaged, and passed over: {reason}.")
         if self._damaged:
             console.warn("No checkpoint of this job is sound, so it starts over.")
         return None
 
     def write(self, step: int, state: Mapping[str, Any]) -> str:
         """Returns the new file's name. Older checkpoints are deleted only once this one is whole."""
-        stems = self._stems()
-        stem = f"step-{step:09d}-{int(stems[-1].rpartition('-')[2]) + 1 if stems else 1:05d}"
-        with self.store.write(f"{stem}.pt") as file:
+        older = checkpoint_names(self.store)
+        name = CheckpointName(older[-1].serial + 1 if older else 1, step)
+        with self.store.write(name.data) as file:
             size, checksum = write_state(state, file)
         manifest = {"format_version": FORMAT_VERSION, "step": step, "bytes": size, "sha256": checksum}
-        write_bytes(self.store, f"{stem}.json", json.dumps(manifest).encode())
-        kept = [old for old in [*stems, stem] if old not in self._damaged][-self._keep :]
-        self._delete([old for old in stems if old not in kept])
-        return f"{stem}.pt"
+        write_bytes(self.store, name.manifest, json.dumps(manifest).encode())
+        console.debug(f"Wrote {name.data}, of {size:,} bytes, to {self.store.location}.")
+        kept = [one for one in [*older, name] if one not in self._damaged][-self._keep :]
+        self._delete([one for one in older if one not in kept])
+        return name.data
 
-    def _delete(self, stems: list[str]) -> None:
+    def _delete(self, names: list[CheckpointName]) -> None:
         """A role that may write to S3 often may not delete there. That costs space, and must not cost the job."""
         try:
-            for stem in stems:
-                self.store.delete(f"{stem}.json")
-                self.store.delete(f"{stem}.pt")
+            for name in names:
+                self.store.delete(name.manifest)
+                self.store.delete(name.data)
         except OSError as error:
             if not self._warned:
                 console.warn(f"Old checkpoints stay, since {error.filename} cannot be deleted: {error.strerror}.")
             self._warned = True
 
-    def _stems(self) -> list[str]:
-        found = {(int(match[2]), match[1]) for name in self.store.names() if (match := _NAME.fullmatch(name))}
-        return [stem for _, stem in sorted(found)]
-
-    def _read(self, stem: str) -> dict[str, Any]:
+    def _read(self, name: CheckpointName) -> dict[str, Any]:
         try:
-            manifest = json.loads(read_bytes(self.store, f"{stem}.json"))
+            manifest = json.loads(read_bytes(self.store, name.manifest))
             version, size, checksum = int(manifest["format_version"]), manifest["bytes"], manifest["sha256"]
         except FileNotFoundError:
             raise _Damaged("its manifest is missing") from None
         except (ValueError, KeyError, TypeError):
             raise _Damaged("its manifest is unreadable") from None
-        check_version(version, f"{self.store.location}/{stem}.pt")
+        check_version(version, f"{self.store.location}/{name.data}")
         try:
-            with self.store.read(f"{stem}.pt") as file:
+            with self.store.read(name.data) as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != checksum:  # type: ignore[arg-type]
                     found = file.tell()
                     raise _Damaged("its checksum differs" if found == size else f"it has {found} of {size} bytes")

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wellcar.base.errors import UserError
-from wellcar.engine.meter import Diverged
+from wellcar.base.errors import Diverged, UserError
 
 _PLAIN = (str, bytes, bool, int, float, complex, type(None), torch.dtype, torch.device, torch.Size)
 

@@ -105,8 +105,19 @@ class Parallel:
         gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
         return [gradient.to_local() for gradient in gradients] if self.sharded else gradients
 
-    def own_statistics(self) -> dict[str, torch.Tensor]:
+    def statistics(self) -> dict[str, torch.Tensor]:
         """Batch norm's, which differ between ranks until the model is scored. Rank 0's are among the weights."""
+        return {name: buffer.cpu() for name, buffer in self._norm_buffers().items()}
+
+    def load_statistics(self, saved: Mapping[str, torch.Tensor]) -> None:
+        for name, buffer in self._norm_buffers().items():
+            buffer.copy_(saved.get(name, buffer))
+
+    def load_outside(self, saved: list[torch.Tensor]) -> None:
+        for parameter, value in zip(self.outside, saved, strict=False):
+            parameter.data.copy_(value)
+
+    def _norm_buffers(self) -> dict[str, torch.Tensor]:
         if self.world.is_main:
             return {}
         norms = {name: module for name, module in self.model.named_modules() if is_batch_norm(module)}

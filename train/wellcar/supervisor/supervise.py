@@ -1,0 +1,78 @@
+"""Run a program in this host's workers until it has an outcome. Tasks, scripts, dry runs and trials all go this way."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wellcar.base import console
+from wellcar.job.job import Job
+from wellcar.supervisor.hosts import Hosts
+from wellcar.supervisor.monitor import Monitor, Policy
+from wellcar.supervisor.outcome import Outcome
+from wellcar.supervisor.ranks import Devices, fit_processes, gpu_defaults, rank_environments
+from wellcar.supervisor.stop import Deadline, Interrupted
+from wellcar.supervisor.workers import Worker
+
+# These are no part of the fingerprint, but ranks that differ in one would wait for each other in different places.
+_IN_LOCKSTEP = ("epochs", "max_steps", "strategy", "micro_batch_size", "wellcar_gather_fp32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    entry: str
+    """`module:function`. Each worker calls it with its heartbeat and `arguments`, and it returns an Outcome."""
+    arguments: Sequence[Any]
+    signature: str
+    """Every host must have the same."""
+    processes: int = 1
+    python: str = sys.executable
+    variables: Mapping[str, str] = field(default_factory=dict)
+    policy: Policy = field(default_factory=Policy)
+    popen: Mapping[str, Any] = field(default_factory=dict)
+    """Further arguments of Popen, for workers that have a log or a working folder of their own."""
+
+
+def task_program(entry: str, job: Job, *arguments: Any, devices: Devices, python: str) -> Program:
+    processes = fit_processes(job, devices.processes)
+    for_gpus = gpu_defaults(max(processes, job.cluster.local_size), job.scratch) if devices.gpus else {}
+    return Program(
+        entry=entry,
+        arguments=[job, *arguments],
+        signature=signature(job),
+        processes=processes,
+        python=python,
+        variables=devices.variables | for_gpus,
+    )
+
+
+def signature(job: Job) -> str:
+    # Only a host that sees the checkpoints can know that a job goes by its unsealed identity.
+    parts = [f"fingerprint {dataclasses.replace(job.identity, sealed=True).fingerprint}"]
+    given = job.settings.model_dump(include=set(_IN_LOCKSTEP), exclude_unset=True, exclude_none=True)
+    return ", ".join([*parts, *(f"{name} {value}" for name, value in given.items())])
+
+
+def supervise(
+    program: Program, hosts: Hosts, deadline: Deadline, scratch: Path, each_poll: Callable[[], None] = lambda: None
+) -> Outcome:
+    """Raises Interrupted if a stop comes before the workers have started. No worker outlives this call."""
+    with deadline.interruptible():
+        failure = hosts.gather(f"{program.signature}, {program.processes} processes")
+    if number := hosts.stop():
+        deadline.begin(number)
+        raise Interrupted
+    if failure:
+        return failure
+    console.debug(f"Running {program.entry} under {program.python}, with {dict(program.variables)}.")
+    with contextlib.ExitStack() as cleanup:
+        workers = []
+        for environ in rank_environments(hosts, program.processes, program.variables):
+            workers.append(Worker(environ, scratch, program.python, **program.popen))
+            cleanup.callback(workers[-1].kill)
+        for worker in workers:
+            worker.assign(program.entry, program.arguments, program.policy.foreign)
+        return Monitor(workers=workers, hosts=hosts, deadline=deadline, policy=program.policy).run(each_poll)
