@@ -1,7 +1,7 @@
 """The settings, described from their models: as `--help`, and as the reference page in docs/."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from pydantic.fields import FieldInfo
 
@@ -9,41 +9,71 @@ from wellcar.settings.schema import RecipeSettings, RunSettings, Settings, Track
 from wellcar.settings.values import short_name
 from wellcar.tasks.catalogue import BUILT_IN, settings_class
 
+_FIRST_JOB = ("train", "target", "validation", "task", "model", "epochs", "batch_size", "lr", "output_dir")
+# What the built-in tasks' `defaults()` replace. Asking them would import torch, so a test keeps this list true.
+_CHOSEN_BY_TASKS = (
+    *("batch_size", "epochs", "patience", "lr", "weight_decay"),
+    *("schedule", "warmup", "clip_norm", "precision", "workers"),
+)
+
+_USAGE = """\
+usage: wellcar {command} --train DATA [--target COLUMN] [--setting VALUE ...]     a built-in task
+       wellcar {command} --script FILE [--setting VALUE ...] [-- ARGUMENT ...]    a script of your own
+       wellcar {command} JOB.yaml [--setting VALUE ...]                           a job file
+
+example: wellcar {command} --train customers.csv --target churned
+
+A task chooses its defaults to suit the data and the model, and `wellcar check` prints its choices.
+Fixed defaults are in [brackets]. Give further inputs with --channel NAME=PATH."""
+
 _PAGE = """\
 # Settings reference
 
 Generated from the settings models by `python -m wellcar.commands.reference > docs/settings.md`.
-[Jobs](jobs.md) says how to give them. A task may choose its own defaults for those that you leave out.
-"""
+[Jobs](jobs.md) says how to give them.
+
+Where a default is "the task's", one or more of the built-in tasks choose the value to suit the data and the model.
+[`wellcar check`](check.md) prints their choices. The value after "else" applies when the task chooses none."""
 
 
 def settings_help(command: str) -> str:
-    lines = [f"usage: wellcar {command} --train DATA [--setting VALUE ...] [--channel NAME=PATH ...]"]
-    for title, fields in _groups():
+    first = {name: Settings.model_fields[name] for name in _FIRST_JOB}
+    lines = [_USAGE.format(command=command)]
+    for title, fields in [("For a first job", first), *_groups(without=first)]:
         lines += ["", f"{title}:"]
         for name, field in fields.items():
-            default = _default(field)
-            text = _description(field) + (f" [{default}]" if default else "")
-            lines.append(
-                textwrap.fill(text, 110, initial_indent=f"  --{short_name(name):<21} ", subsequent_indent=" " * 26)
-            )
+            text, default = _description(field), _default(field)
+            if name in _CHOSEN_BY_TASKS:
+                text = text.partition(" Default: ")[0] + " Default: the task's."
+            elif default:
+                text += f" [{default}]"
+            flag = f"  --{short_name(name):<22} "
+            lines.append(textwrap.fill(text, 110, initial_indent=flag, subsequent_indent=" " * 27))
     return "\n".join(lines)
 
 
 def settings_page() -> str:
-    lines = [_PAGE.rstrip()]
+    lines = [_PAGE]
     for title, fields in _groups():
         lines += ["", f"## {title}", "", "| setting | default | meaning |", "|---|---|---|"]
         for name, field in fields.items():
-            default, meaning = _default(field), _description(field).replace("|", "&#124;")
-            lines.append(f"| `{short_name(name)}` | {default and f'`{default}`'} | {meaning} |")
+            meaning, default = _description(field).replace("|", "&#124;"), _default(field)
+            default = default and f"`{default}`"
+            if name in _CHOSEN_BY_TASKS:
+                meaning, _, described = meaning.partition(" Default: ")
+                default = f"the task's, else {default or described.rstrip('.')}"
+            lines.append(f"| `{short_name(name)}` | {default} | {meaning} |")
     return "\n".join(lines)
 
 
-def _groups() -> Iterator[tuple[str, dict[str, FieldInfo]]]:
-    yield "What is trained", RecipeSettings.model_fields
-    yield "Data, length, folders and machines", RunSettings.model_fields
-    yield "Tracking", TrackingSettings.model_fields
+def _groups(without: Collection[str] = ()) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
+    """The shared settings, less those in `without`, and then what each built-in task adds or changes."""
+    for title, model in (
+        ("What is trained", RecipeSettings),
+        ("Data, length, folders and machines", RunSettings),
+        ("Tracking", TrackingSettings),
+    ):
+        yield title, {name: field for name, field in model.model_fields.items() if name not in without}
     for task in BUILT_IN:
         shared, fields = Settings.model_fields, settings_class(task).model_fields
         changed = {
