@@ -146,3 +146,9 @@ def test_sync_leaves_a_running_job_alone_even_if_it_has_no_tracker(tmp_path, cap
     assert "still running" in capsys.readouterr().err
     os.close(folder)
     job.end()
+
+
+def test_a_trackers_file_may_have_the_name_of_a_module_that_is_loaded(tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/json.py").write_text(TRACKERS)
+    assert Attempt(tmp_path, trackers="own/json.py:Files").end()

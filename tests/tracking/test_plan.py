@@ -8,7 +8,7 @@ from wellcar.base.errors import UserError
 from wellcar.settings.schema import Settings
 from wellcar.settings.values import validate
 from wellcar.tasks.tabular.settings import TabularSettings
-from wellcar.tracking.relay.plan import plan_tracking
+from wellcar.tracking.relay.plan import BUILT_IN, BuiltIn, plan_tracking
 
 SERVER = {"MLFLOW_TRACKING_URI": "http://127.0.0.1:0"}
 WORKSPACE = {"MLFLOW_TRACKING_URI": "azureml://127.0.0.1:0/mlflow", "MLFLOW_RUN_ID": "job"}
@@ -107,3 +107,11 @@ def test_the_jobs_own_process_loads_no_client():
     program = "import sys, wellcar.tracking.sync, wellcar.tracking.user_log, wellcar.report.page; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"torch", "mlflow", "wandb", "azureml", "tensorboard", "numpy"} & set(loaded)
+
+
+def test_one_line_adds_a_built_in_tracker_and_planning_does_not_import_its_file(plan, monkeypatch):
+    monkeypatch.setitem(BUILT_IN, "csv", BuiltIn("CSV", "no_such_file.CsvTracker"))
+    monkeypatch.setitem(BUILT_IN, "far", BuiltIn("Far", "far.FarTracker", client="no_such_client"))
+    assert plan(trackers="csv")["trackers"] == {"csv": {}}
+    with pytest.raises(UserError, match=r"needs no_such_client.*wellcar\[far\]"):
+        plan(trackers="far")

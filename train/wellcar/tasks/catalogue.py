@@ -1,13 +1,11 @@
 """Find a task by its name: a built-in one, or `file.py:Name`."""
 
-import difflib
 import importlib
-import importlib.util
-import sys
 from pathlib import Path
 from typing import Any
 
-from wellcar.base.errors import UserError
+from wellcar.base.errors import UserError, did_you_mean
+from wellcar.base.imports import import_file
 from wellcar.settings.schema import Settings
 from wellcar.settings.values import short_name
 
@@ -21,7 +19,7 @@ def task_file(task: str) -> Path | None:
         return None
     file, _, name = task.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
-        nearest = "".join(f" Did you mean {word!r}?" for word in difflib.get_close_matches(task, BUILT_IN, n=1))
+        nearest = did_you_mean(task, BUILT_IN)
         raise UserError(f"Unknown task {task!r}.{nearest} Give one of {', '.join(BUILT_IN)}, or path/to/file.py:Name.")
     path = Path(file).expanduser().absolute()
     if not path.is_file():
@@ -48,22 +46,8 @@ def task_class(task: str) -> Any:
     if path is None:
         return getattr(importlib.import_module(f"wellcar.tasks.{task}.task"), f"{BUILT_IN[task]}Task")
     name = task.rpartition(":")[2]
-    module, base = _import_file(path), importlib.import_module("wellcar.engine.task").Task
+    module, base = import_file(path), importlib.import_module("wellcar.engine.task").Task
     tasks = [key for key, item in vars(module).items() if isinstance(item, type) and base in item.__mro__[1:]]
     if name not in tasks:
         raise UserError(f"{path} has no subclass of wellcar.Task named {name}. It has: {', '.join(tasks) or 'none'}.")
     return getattr(module, name)
-
-
-def _import_file(path: Path) -> Any:
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
-    # Under its own name where that is free, so that spawned data workers and sibling modules can import it.
-    name = path.stem
-    while name in sys.modules:
-        name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

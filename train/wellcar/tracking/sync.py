@@ -15,9 +15,8 @@ from wellcar.journal.facts import Facts, LaterFormatError
 from wellcar.journal.reader import tail
 from wellcar.settings.schema import TrackingSettings
 from wellcar.settings.values import validate
-from wellcar.tracking.relay.catalogue import title
 from wellcar.tracking.relay.courier import destination_of
-from wellcar.tracking.relay.plan import BUILT_IN, Plan, plan_tracking
+from wellcar.tracking.relay.plan import BUILT_IN, Plan, plan_tracking, title
 from wellcar.tracking.relay.process import lock
 from wellcar.tracking.relay.receipt import read_receipt
 from wellcar.tracking.relay.relay import Relay, destinations

@@ -1,17 +1,19 @@
-"""Decide where a run goes, from the settings and the environment. No tracker's client is imported."""
+"""The built-in trackers, and which trackers a run goes to. Planning imports no tracker's file or client."""
 
-import difflib
 import importlib.util
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wellcar.base.errors import UserError
+from wellcar.base.errors import UserError, did_you_mean
+from wellcar.base.imports import import_file
 from wellcar.base.secrets import redact, scrub
 from wellcar.settings.schema import TrackingSettings
+from wellcar.tracking.tracker import RunInfo, Tracker
 
 Plan = dict[str, Any]
 """`trackers` maps each name to its options; `settings` are those that were given; `warnings` are by tracker.
@@ -19,9 +21,34 @@ Plan = dict[str, Any]
 `temporary` says that the output folder is deleted when the job ends.
 """
 
-BUILT_IN = ("mlflow", "azureml", "wandb", "tensorboard")
+PARENT = "azureml-parent"
+"""A pipeline's run has a courier of its own, so that it cannot hold up delivery to the step's run."""
+
 _IMPORT_PATH = re.compile(r"(.+\.py|[\w.]+):\w+")
 _ALIASES = {"w&b": "wandb", "tb": "tensorboard", "azure": "azureml"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Planning:
+    settings: TrackingSettings
+    trial: bool
+    home: str
+    """Where a tracker's own files go, relative to the output folder."""
+    store: str
+    """Where the embedded MLflow store goes, relative to the output folder."""
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A line of the table BUILT_IN, which ends this file."""
+
+    title: str
+    path: str
+    """The file under `tracking/trackers`, a dot, and the class."""
+    client: str | None = None
+    """A module that must be installed. The extra that installs it has the tracker's name."""
+    options: Callable[[_Planning], dict[str, Any]] | None = None
+    """Gives `RunInfo.options`: what is read from the job's environment now, and kept for a later `wellcar sync`."""
 
 
 def plan_tracking(
@@ -40,6 +67,9 @@ def plan_tracking(
     # The library Trainer's journal may be in a folder that is gone when it returns.
     temporary = not store and not getattr(settings, "output_dir", None)
     home = Path("outputs") if temporary else output
+    planning = _Planning(
+        settings=settings, trial=trial, home=_relative(home, output), store=_relative(store or home, output)
+    )
     trackers: dict[str, Any] = {}
     warnings: dict[str, str] = {}
     for name in dict.fromkeys(names):
@@ -51,33 +81,60 @@ def plan_tracking(
             if asked or name == "mlflow":
                 raise UserError(problem)
             warnings[name] = problem
-        elif name == "mlflow":
-            trackers[name] = _mlflow(settings, uri, _relative(store or home, output))
-        elif name == "azureml":
-            trackers[name] = _azureml(parent=settings.log_to_parent and not trial)
-        elif name == "wandb":
-            trackers[name] = _wandb(settings, _relative(home, output))
-        elif name == "tensorboard":
-            given = settings.tensorboard_dir
-            trackers[name] = {"folder": _absolute(given) if given else _relative(home / "tensorboard", output)}
+        elif name in BUILT_IN:
+            options = BUILT_IN[name].options
+            trackers[name] = options(planning) if options else {}
         else:
             trackers.update(_users_own(name, output, taken=trackers))
     if settings.register_model and "mlflow" not in trackers and not trackers.get("azureml", {}).get("uri"):
         warnings["registry"] = "register_model needs MLflow among the trackers, so no model will be registered."
     if not trackers and not asked and store:
-        trackers["mlflow"] = _mlflow(settings, None, _relative(store, output))
+        trackers["mlflow"] = _mlflow(planning)
     stored = settings.model_dump(mode="json", include=set(TrackingSettings.model_fields), exclude_defaults=True)
     return {"trackers": trackers, "settings": redact(stored), "warnings": warnings, "temporary": temporary}
 
 
+def make_tracker(name: str, run: RunInfo) -> Tracker:
+    """Import a planned tracker and build it. Only its courier calls this."""
+    if path := _class_path(name, through_mlflow="uri" in run.options):
+        file_name, _, name = path.partition(".")
+        module = importlib.import_module(f"wellcar.tracking.trackers.{file_name}")
+    elif "file" in run.options:
+        file = (run.output / run.options["file"]).resolve()
+        if not file.is_file():
+            raise UserError(f"there is no file {file}. Say where it is now: --trackers FILE.py:{name}")
+        module = import_file(file)
+    else:
+        sys.path.insert(0, str(Path.cwd()))
+        module = importlib.import_module(run.options["module"])
+    found = getattr(module, name, None)
+    if not (isinstance(found, type) and issubclass(found, Tracker)):
+        raise UserError(f"{module.__name__} has no subclass of wellcar.Tracker called {name}")
+    return found(run)
+
+
+def _class_path(name: str, through_mlflow: bool) -> str | None:
+    if name == PARENT:
+        return "mlflow.MlflowParent" if through_mlflow else "azureml.AzureMLParent"
+    if name == "azureml" and through_mlflow:
+        name = "mlflow"
+    return BUILT_IN[name].path if name in BUILT_IN else None
+
+
+def title(name: str) -> str:
+    if name == PARENT:
+        return "AzureML's parent run"
+    return BUILT_IN[name].title if name in BUILT_IN else name
+
+
 def mlflow_uri(settings: TrackingSettings) -> str | None:
-    """With its password, if it has one."""
+    """The URI includes its password, if it has one."""
     uri = settings.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")
     return _anchored(uri) if uri else None
 
 
 def _anchored(uri: str) -> str:
-    """`wellcar sync` may run in another folder."""
+    """Make a SQLite path absolute, since `wellcar sync` may run in another folder."""
     return f"sqlite:///{_absolute(uri.removeprefix('sqlite:///'))}" if uri.startswith("sqlite:///") else uri
 
 
@@ -87,7 +144,7 @@ def tracker_names(given: Sequence[str]) -> list[str]:
         raise UserError("Setting trackers lists `none` beside others. Give `none` alone, or leave it out.")
     for name in names:
         if name not in (*BUILT_IN, "none") and not _IMPORT_PATH.fullmatch(name):
-            nearest = "".join(f" Did you mean {word!r}?" for word in difflib.get_close_matches(name, BUILT_IN, n=1))
+            nearest = did_you_mean(name, BUILT_IN)
             raise UserError(
                 f"Unknown tracker {name!r}.{nearest} Give {', '.join(BUILT_IN)}, path/to/file.py:Name or none."
             )
@@ -95,7 +152,7 @@ def tracker_names(given: Sequence[str]) -> list[str]:
 
 
 def _offered(settings: TrackingSettings, offered: Sequence[str], uri: str | None, store: Path | None) -> list[str]:
-    """A tracker's own setting asks for that tracker too."""
+    """The trackers of a job that names none. A setting such as `wandb_project` adds its tracker."""
     given = {name.partition("_")[0] for name in settings.model_dump(exclude_defaults=True) if name.count("_")}
     names = list(offered)
     if uri or _active_mlflow_run() or settings.mlflow_run_id or settings.register_model:
@@ -104,18 +161,18 @@ def _offered(settings: TrackingSettings, offered: Sequence[str], uri: str | None
         names.append("wandb")
     if not names and store:
         names.append("mlflow")
-    return names + [name for name in ("wandb", "tensorboard") if name in given]
+    return names + [name for name in BUILT_IN if name in given - {"mlflow"}]
 
 
 def _missing_client(name: str, uri: str | None) -> str | None:
-    module, extra = name, name
+    module, extra = BUILT_IN[name].client if name in BUILT_IN else None, name
     if name == "mlflow" and uri and uri.startswith("arn:"):
         module, extra = "sagemaker_mlflow", "aws"
     elif name == "mlflow" and uri and uri.startswith("azureml:"):
         module, extra = "azureml.mlflow", "azureml"
-    elif name == "azureml":
-        module = "azureml.mlflow" if _azureml_uri() else "azureml.core"
-    if name not in BUILT_IN or _installed(module):
+    elif name == "azureml" and _azureml_uri():
+        module = "azureml.mlflow"
+    if not module or _installed(module):
         return None
     return f"The {name} tracker needs {module}, which is not installed. Run: pip install 'wellcar[{extra}]'"
 
@@ -127,7 +184,8 @@ def _installed(module: str) -> bool:
         return False
 
 
-def _mlflow(settings: TrackingSettings, uri: str | None, store: str) -> dict[str, Any]:
+def _mlflow(planning: _Planning) -> dict[str, Any]:
+    settings, uri = planning.settings, mlflow_uri(planning.settings)
     if settings.mlflow_uri and not re.match(r"[\w+-]+://|arn:|databricks", settings.mlflow_uri):
         raise UserError(
             f"Setting mlflow_uri cannot be {scrub(settings.mlflow_uri)!r}: "
@@ -137,7 +195,7 @@ def _mlflow(settings: TrackingSettings, uri: str | None, store: str) -> dict[str
     elsewhere = settings.mlflow_uri and os.environ.get("MLFLOW_TRACKING_URI") not in (None, settings.mlflow_uri)
     environ = {} if elsewhere else os.environ
     options: dict[str, Any] = {
-        **({"uri": scrub(uri)} if uri else {"store": store}),
+        **({"uri": scrub(uri)} if uri else {"store": planning.store}),
         "run_id": settings.mlflow_run_id or (uri and environ.get("MLFLOW_RUN_ID")),
         "experiment": settings.experiment or environ.get("MLFLOW_EXPERIMENT_NAME"),
         "experiment_id": uri and not settings.experiment and environ.get("MLFLOW_EXPERIMENT_ID"),
@@ -155,7 +213,8 @@ def _active_mlflow_run() -> str | None:
     return run.info.run_id if run else None
 
 
-def _azureml(parent: bool) -> dict[str, Any]:
+def _azureml(planning: _Planning) -> dict[str, Any]:
+    parent = planning.settings.log_to_parent and not planning.trial
     if uri := _azureml_uri():
         run_id = os.environ.get("MLFLOW_RUN_ID") or os.environ.get("AZUREML_RUN_ID")
         return {"uri": scrub(uri), "run_id": run_id, "borrowed": True, "with_parent": parent}
@@ -167,16 +226,21 @@ def _azureml_uri() -> str | None:
     return uri if uri.startswith("azureml:") and _installed("azureml.mlflow") else None
 
 
-def _wandb(settings: TrackingSettings, home: str) -> dict[str, Any]:
-    environ = os.environ
+def _wandb(planning: _Planning) -> dict[str, Any]:
+    settings, environ = planning.settings, os.environ
     folder = settings.wandb_dir or environ.get("WANDB_DIR")
     return {
-        "folder": _absolute(folder) if folder else home,
+        "folder": _absolute(folder) if folder else planning.home,
         "project": settings.wandb_project or settings.experiment or environ.get("WANDB_PROJECT") or "wellcar",
         "entity": settings.wandb_entity or environ.get("WANDB_ENTITY"),
         "run_id": settings.wandb_id or environ.get("WANDB_RUN_ID"),
         "offline": settings.wandb_offline or environ.get("WANDB_MODE") in ("offline", "dryrun"),
     }
+
+
+def _tensorboard(planning: _Planning) -> dict[str, Any]:
+    given = planning.settings.tensorboard_dir
+    return {"folder": _absolute(given) if given else str(Path(planning.home, "tensorboard"))}
 
 
 def _users_own(path: str, output: Path, taken: dict[str, Any]) -> dict[str, Any]:
@@ -199,3 +263,11 @@ def _relative(path: Path, output: Path) -> str:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+BUILT_IN = {
+    "mlflow": BuiltIn("MLflow", "mlflow.MlflowTracker", client="mlflow", options=_mlflow),
+    "azureml": BuiltIn("AzureML", "azureml.AzureMLTracker", client="azureml.core", options=_azureml),
+    "wandb": BuiltIn("W&B", "wandb.WandbTracker", client="wandb", options=_wandb),
+    "tensorboard": BuiltIn("TensorBoard", "tensorboard.TensorBoardTracker", client="tensorboard", options=_tensorboard),
+}

@@ -17,8 +17,8 @@ from typing import IO, Any
 from wellcar.base import secrets
 from wellcar.base.processes import switch_off_telemetry
 from wellcar.settings.schema import TrackingSettings
-from wellcar.tracking.relay.catalogue import is_built_in
 from wellcar.tracking.relay.courier import Courier
+from wellcar.tracking.relay.plan import BUILT_IN, PARENT
 from wellcar.tracking.relay.receipt import receipt_path
 
 _BOOT = (
@@ -39,13 +39,13 @@ class CourierProcess:
         session: str,
         later: bool,
     ) -> None:
-        self._name = name
+        self._name, self._built_in = name, name in (*BUILT_IN, PARENT)
         self._order = {
             "courier": {"name": name, "options": options, "session": session, "later": later},
             "journal": str(journal),
             "settings": settings.model_dump(mode="json", include=set(TrackingSettings.model_fields)),
             "parent": os.getpid(),
-            "path": [] if is_built_in(name) else list(map(str, sys.path)),
+            "path": [] if self._built_in else list(map(str, sys.path)),
         }
         self._lives, self._changing = _LIVES, threading.Lock()
         self._start()
@@ -87,8 +87,8 @@ class CourierProcess:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[3]), name],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL if is_built_in(name) else 2,
-            stderr=subprocess.DEVNULL if is_built_in(name) else 2,
+            stdout=subprocess.DEVNULL if self._built_in else 2,
+            stderr=subprocess.DEVNULL if self._built_in else 2,
             bufsize=0,
             start_new_session=True,
         )

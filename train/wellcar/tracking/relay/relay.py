@@ -16,9 +16,8 @@ from wellcar.journal.facts import Facts
 from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
 from wellcar.settings.schema import TrackingSettings
-from wellcar.tracking.relay.catalogue import PARENT, title
 from wellcar.tracking.relay.courier import Courier, destination_of
-from wellcar.tracking.relay.plan import Plan
+from wellcar.tracking.relay.plan import PARENT, Plan, title
 from wellcar.tracking.relay.process import CourierProcess
 from wellcar.tracking.relay.receipt import Receipt, discard_receipts, read_receipt
 
