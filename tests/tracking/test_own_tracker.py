@@ -35,6 +35,14 @@ class Files(wellcar.Tracker):
     def log_artifact(self, path, role):
         (self.run.output / "got").write_text((path / "model.pth").read_text())
 
+class Crashes(wellcar.Tracker):
+    def open(self):
+        import os
+        os.write(1, b"key " + os.environ["SINK_API_KEY"][:9].encode())
+        os.write(2, os.environ["SINK_API_KEY"][9:].encode() + b" \\xff\\n")
+        print(self.run.settings.tags, self.run.settings.mlflow_uri)
+        os._exit(7)
+
 class Plain:
     pass
 """
@@ -152,3 +160,30 @@ def test_a_trackers_file_may_have_the_name_of_a_module_that_is_loaded(tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own/json.py").write_text(TRACKERS)
     assert Attempt(tmp_path, trackers="own/json.py:Files").end()
+
+
+def test_a_courier_that_dies_leaves_a_log_without_secrets_and_the_job_names_it(tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("SINK_API_KEY", "environment-hunter2")
+    secrets = {"tags": {"password": "setting-hunter2"}, "mlflow_uri": "http://ann:hunter2@127.0.0.1:0"}
+    job, log = Attempt(tmp_path, trackers="mine.py:Crashes", **secrets), tmp_path / "tracking/Crashes.log"
+    wait_until(lambda: log.exists() and log.read_text().count("key ") > 1)
+    assert not job.end()
+    said, written = capfd.readouterr().err, log.read_text()
+    assert f"its courier died, and is started again. See {log}." in said
+    assert f"its courier died. See {log}." in said
+    assert "died with exit code 7" in written
+    for text in (said, written):
+        assert "key [hidden]" in text
+        assert "hunter2" not in text
+
+
+def test_a_built_in_couriers_traceback_and_debug_lines_go_to_its_log_alone(tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("WELLCAR_LOG_LEVEL", "debug")
+    (tmp_path / "tensorboard").write_text("A file where the folder should be.")
+    job, log = Attempt(tmp_path, trackers="tensorboard"), tmp_path / "tracking/tensorboard.log"
+    wait_until(lambda: log.exists() and log.read_text().count("tensorboard failed") > 1)
+    job.kill()
+    assert log.read_text().count("in open\n") == 1
+    said = capfd.readouterr().err
+    assert "Started the courier for tensorboard" in said
+    assert "tensorboard failed" not in said

@@ -7,12 +7,14 @@ import math
 import random
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.base.secrets import redact, scrub
 from wellcar.journal.events import flatten
@@ -22,7 +24,7 @@ from wellcar.journal.writer import matches
 from wellcar.settings.schema import TrackingSettings, without_idle_tracking
 from wellcar.tracking.names import digest, text
 from wellcar.tracking.relay.plan import make_tracker
-from wellcar.tracking.relay.receipt import Receipt, checksum, read_receipt, write_receipt
+from wellcar.tracking.relay.receipt import Receipt, append_log, checksum, read_receipt, write_receipt
 from wellcar.tracking.tracker import Point, RunInfo, Tracker, error_text
 
 _POLL_SECONDS = 2.0
@@ -109,11 +111,13 @@ class Courier:
         self._passed_over: list[Mapping[str, Any]] = []
         self._told: dict[str, Any] = {}
         self._errors: list[Exception] = []
+        self._logged: set[type] = set()
 
     def run(self) -> None:
         try:
             self._deliver()
-        except BaseException as error:  # Nobody sees this process's traceback, so the receipt has to say it.
+        except BaseException as error:
+            self._log(error)
             self.receipt.error = _describe(error)
             self._save()
 
@@ -139,13 +143,13 @@ class Courier:
                 return
             pause = min(_LONGEST_PAUSE, 2 ** min(failures, 8) / 2) * random.uniform(0.5, 1)
             if last:
-                # A job that waits is being billed, so it looks often.
+                # A job is billed while it waits for this courier, so the pause is short.
                 self.stopped.wait(min(pause, _LONGEST_PAUSE if self.later else 2.0) if failures else 0)
             elif caught_up:
                 self.finishing.wait(pause if failures else _POLL_SECONDS)
 
     def _turn(self) -> bool:
-        """Each part goes on its own, so that one that the tracker refuses holds up no other."""
+        """Send each kind of data separately, so that a refusal holds up no other. False if points are still waiting."""
         if not self._attempt(self._open):
             return True
         assert self._tracker
@@ -163,9 +167,17 @@ class Courier:
         try:
             action()
         except Exception as error:
+            self._log(error)
             self._errors.append(error)
             return False
         return True
+
+    def _log(self, error: BaseException) -> None:
+        """Only the first error of each type gets a traceback, since an outage repeats the same error for hours."""
+        console.debug(f"{self.name} failed: {_describe(error)}.")
+        if type(error) not in self._logged:
+            self._logged.add(type(error))
+            append_log(self.output, self.name, f"{time.ctime()}: {''.join(traceback.format_exception(error))}")
 
     def _is_refusal(self, error: Exception) -> bool:
         return isinstance(error, UserError) or self._tracker is None or self._tracker.is_refusal(error)
@@ -179,8 +191,18 @@ class Courier:
             self._load_receipt()
             self._resumed = self.later or len(self.facts.starts) > 1 or bool(self.receipt.details)
             name = self.settings.run_name or latest["name"]
-            about = (first["run"], name, first["time"], self._resumed, self.output, self.settings, self.warn)
-            self._tracker = make_tracker(self.name, RunInfo(*about, self.options, self.live))
+            run = RunInfo(
+                id=first["run"],
+                name=name,
+                started=first["time"],
+                resumed=self._resumed,
+                output=self.output,
+                settings=self.settings,
+                warn=self.warn,
+                options=self.options,
+                live=self.live,
+            )
+            self._tracker = make_tracker(self.name, run)
         tracker, receipt = self._tracker, self.receipt
         details = {name: scrub(str(value)) for name, value in (tracker.open() or {}).items()}
         if details.get("run_id") != receipt.details.get("run_id"):
@@ -189,6 +211,7 @@ class Courier:
         if self._resumed and (receipt.attempt != latest["time"] or tracker.buffers):
             receipt.held = dict(tracker.held())
         receipt.attempt = latest["time"]
+        console.debug(f"{self.name} opened {details}, and goes on after point {receipt.points}.")
         self._cursor, self._uploaded = (receipt.points, receipt.offset), dict(receipt.uploaded)
         self._save()
         self._backlog = Backlog(
@@ -214,12 +237,13 @@ class Courier:
         return {name: text(value) for name, value in tags.items() if value is not None}
 
     def _send_points(self) -> None:
-        """Leaves a batch in hand if its time runs out before the backlog does."""
+        """If the turn ends before the backlog does, `_batch` holds the next batch to send."""
         assert self._tracker and self._backlog
         until = time.monotonic() + _TURN_SECONDS
         self._batch = self._batch or self._backlog.take()
         while (batch := self._batch) and time.monotonic() < until and not self.stopped.is_set():
             (self._tracker.log_metrics if batch.kind == "metrics" else self._tracker.log_histograms)(batch.points)
+            console.debug(f"{self.name} took {len(batch.points)} points, up to point {batch.count}.")
             self.receipt.sent += len(batch.points)
             self._cursor = (batch.count, batch.offset)
             self._batch = None

@@ -1,7 +1,7 @@
 """A courier in a process of its own: clients block, print and hang at exit, and a process can be ended."""
 
 import contextlib
-import fcntl
+import io
 import json
 import math
 import os
@@ -14,18 +14,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from wellcar.base import secrets
+from wellcar.base import console, secrets
+from wellcar.base.locks import locked
 from wellcar.base.processes import switch_off_telemetry
 from wellcar.settings.schema import TrackingSettings
 from wellcar.tracking.relay.courier import Courier
 from wellcar.tracking.relay.plan import BUILT_IN, PARENT
-from wellcar.tracking.relay.receipt import receipt_path
+from wellcar.tracking.relay.receipt import append_log, receipt_path
 
 _BOOT = (
     "import sys; sys.argv[1] in sys.path or sys.path.insert(0, sys.argv[1]); "
     "from wellcar.tracking.relay.process import main; main()"
 )
-# One that dies at every start must not take the job's CPU for days.
+# A courier that dies at every start is restarted only this often, or it would take the job's CPU for days.
 _LIVES = 3
 
 
@@ -40,22 +41,28 @@ class CourierProcess:
         later: bool,
     ) -> None:
         self._name, self._built_in = name, name in (*BUILT_IN, PARENT)
-        self._order = {
+        self._output = journal.parent
+        self._order: dict[str, Any] = {
             "courier": {"name": name, "options": options, "session": session, "later": later},
             "journal": str(journal),
             "settings": settings.model_dump(mode="json", include=set(TrackingSettings.model_fields)),
             "parent": os.getpid(),
             "path": [] if self._built_in else list(map(str, sys.path)),
         }
+        # This process writes the courier's output to its log, so it must know the same secrets.
+        secrets.remember_environment(os.environ)
+        secrets.remember(self._order["settings"])
         self._lives, self._changing = _LIVES, threading.Lock()
         self._start()
 
-    def revive(self) -> None:
-        """It was killed for memory, perhaps. Its receipt says where to go on."""
+    def revive(self) -> bool:
+        """Restart a courier that has died, and return whether it had. The new one goes on from the receipt."""
         with self._changing:
-            if self._lives and not self.running():
-                self._lives -= 1
-                self._restart()
+            if not self._lives or self.running():
+                return False
+            self._lives -= 1
+            self._restart()
+            return True
 
     def finish(self) -> None:
         with self._changing:
@@ -68,11 +75,15 @@ class CourierProcess:
         return self._process.poll() is None
 
     def stop(self) -> None:
-        if self.running():
+        code = self._process.poll()
+        if code is None:
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(0.1)
+        self._copier.join(0.05)  # A process that the client started may hold the pipe open.
+        if code:
+            append_log(self._output, self._name, f"{time.ctime()}: the courier died with exit code {code}.\n")
         assert self._process.stdin
         self._process.stdin.close()
 
@@ -82,18 +93,29 @@ class CourierProcess:
             self._start()
 
     def _start(self) -> None:
-        name = self._name
         # -P keeps a `wandb` or `mlflow` folder in the working directory from standing in for the client.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[3]), name],
+            [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOT, str(Path(__file__).parents[3]), self._name],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL if self._built_in else 2,
-            stderr=subprocess.DEVNULL if self._built_in else 2,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             bufsize=0,
             start_new_session=True,
         )
-        # By pipe, since settings can hold a password, and anyone can read a command line.
+        console.debug(f"Started the courier for {self._name} as process {self._process.pid}.")
+        self._copier = threading.Thread(target=self._copy_output, args=(self._process.stdout,), daemon=True)
+        self._copier.start()
+        # The order goes by pipe, since settings can hold a password, and anyone can read a command line.
         self._write(json.dumps(self._order))
+
+    def _copy_output(self, pipe: io.RawIOBase) -> None:
+        """Copy whole lines, so that no secret is cut in two. A user's own tracker also prints to the job's log."""
+        with io.TextIOWrapper(io.BufferedReader(pipe), errors="replace") as lines:
+            for line in lines:
+                append_log(self._output, self._name, line)
+                if not self._built_in:
+                    with contextlib.suppress(OSError):
+                        os.write(2, secrets.scrub(line).encode())
 
     def _write(self, line: str) -> None:
         assert self._process.stdin
@@ -101,27 +123,17 @@ class CourierProcess:
             self._process.stdin.write(line.encode() + b"\n")
 
 
-def lock(output: Path, name: str, wait: float = 0) -> IO[str] | None:
-    """Be the only courier to this tracker, or raise BlockingIOError. Some mounts have no locks, and give None."""
-    path = receipt_path(output, name).with_suffix(".lock")
+def lock(output: Path, name: str, wait: float = 0) -> contextlib.ExitStack:
+    """Become the only courier to this tracker until the result is closed, or raise BlockingIOError."""
+    path, held = receipt_path(output, name).with_suffix(".lock"), contextlib.ExitStack()
     try:
         path.parent.mkdir(exist_ok=True)
-        file = path.open("a")
-    except OSError:
-        return None
-    until = time.monotonic() + wait
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return file
-        except BlockingIOError:
-            if time.monotonic() >= until:
-                file.close()
-                raise
-            time.sleep(0.1)
-        except OSError:
-            file.close()
-            return None
+        held.enter_context(locked(path, wait=wait))
+    except BlockingIOError:
+        raise
+    except OSError as error:  # A full disk is no reason to stop delivering.
+        console.debug(f"Going on without a lock: {error}")
+    return held
 
 
 def main() -> None:
@@ -136,10 +148,9 @@ def main() -> None:
     settings = TrackingSettings.model_validate(order["settings"])
     courier = Courier(journal=Path(order["journal"]), settings=settings, **order["courier"])
     threading.Thread(target=_await_finish, args=(orders, courier), daemon=True).start()
-    with lock(courier.output, courier.name, wait=math.inf) or contextlib.nullcontext():
+    with lock(courier.output, courier.name, wait=math.inf):
         courier.run()
-    sys.stdout.flush()
-    os._exit(0)  # Clients' exit handlers can wait for good.
+    os._exit(0)  # Clients' exit handlers can wait for ever.
 
 
 def _await_finish(orders: IO[str], courier: Courier) -> None:
@@ -148,7 +159,7 @@ def _await_finish(orders: IO[str], courier: Courier) -> None:
 
 
 def _die_with(parent: int) -> None:
-    # The pipe's end would not tell: a data loader's forked workers hold it open too.
+    # Waiting for the pipe to close would not do, since a data loader's forked workers hold it open too.
     while os.getppid() == parent:
         time.sleep(0.1)
     os.killpg(0, signal.SIGKILL)

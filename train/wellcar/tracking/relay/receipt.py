@@ -1,11 +1,14 @@
-"""How far one tracker has come. Its courier writes this to `tracking/NAME.json` in the output folder."""
+"""A courier's files in the output folder: its progress in `tracking/NAME.json`, and its log in `tracking/NAME.log`."""
 
+import contextlib
 import dataclasses
 import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from wellcar.base.secrets import scrub
 
 FOLDER = "tracking"
 FORMAT_VERSION = 1
@@ -33,7 +36,7 @@ class Receipt:
     complete_at: int | None = None
     """The size of the journal when all of it had been delivered."""
     session: str = ""
-    """Which relay the rest is addressed to."""
+    """The id of the Relay that started the courier. A Relay ignores receipts that have another id."""
     sent: int = 0
     status_sent: bool = False
     error: str = ""
@@ -43,6 +46,17 @@ class Receipt:
 
 def receipt_path(output: Path, name: str) -> Path:
     return output / FOLDER / f"{name}.json"
+
+
+def log_path(output: Path, name: str) -> Path:
+    return output / FOLDER / f"{name}.log"
+
+
+def append_log(output: Path, name: str, text: str) -> None:
+    with contextlib.suppress(OSError):  # A full disk is no reason to stop delivering.
+        (output / FOLDER).mkdir(exist_ok=True)
+        with log_path(output, name).open("a", encoding="utf-8", errors="replace") as file:
+            file.write(scrub(text))
 
 
 def read_receipt(output: Path, name: str) -> Receipt:
@@ -67,7 +81,7 @@ def write_receipt(output: Path, name: str, receipt: Receipt) -> None:
 
 
 def discard_receipts(output: Path, run: str, destinations: Mapping[str, str]) -> None:
-    """Those of another run, or of a place that this run has left, would give `tracked_run` a wrong id."""
+    """Delete the receipts of another run or an earlier destination, which would give `tracked_run` a wrong id."""
     for path in (output / FOLDER).glob("*.json"):
         old = read_receipt(output, path.stem)
         if old.run and (old.run, old.destination) != (run, destinations.get(path.stem, old.destination)):

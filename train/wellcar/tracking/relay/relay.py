@@ -1,6 +1,7 @@
 """The job's side of the relay: start a courier for each tracker, pass on what they say, and end them in time."""
 
 import contextlib
+import os
 import shlex
 import shutil
 import threading
@@ -19,14 +20,14 @@ from wellcar.settings.schema import TrackingSettings
 from wellcar.tracking.relay.courier import Courier, destination_of
 from wellcar.tracking.relay.plan import PARENT, Plan, title
 from wellcar.tracking.relay.process import CourierProcess
-from wellcar.tracking.relay.receipt import Receipt, discard_receipts, read_receipt
+from wellcar.tracking.relay.receipt import Receipt, discard_receipts, log_path, read_receipt
 
 _SAMPLE_SECONDS = 10
 _COUNTING_SECONDS = 0.1
 
 
 class CourierThread:
-    """A run object cannot leave its process."""
+    """The courier for a run object that the user handed in, which cannot be sent to another process."""
 
     def __init__(self, courier: Courier) -> None:
         self._thread = threading.Thread(target=courier.run, name=f"wellcar-{courier.name}", daemon=True)
@@ -79,7 +80,7 @@ class Relay:
             self._watcher.start()
 
     def finish(self, seconds: float | None = None) -> bool:
-        """Wait until all is delivered or the time is up, and say which. Returns whether all was."""
+        """Wait for the couriers until the time is up, and warn of what is missing. True if nothing is."""
         try:
             until = time.monotonic() + (self._time_left() if seconds is None else seconds)
             self._over.set()
@@ -128,9 +129,10 @@ class Relay:
                     due = time.monotonic() + _SAMPLE_SECONDS
                 if over:
                     return
-                for courier in self._couriers.values():
-                    if isinstance(courier, CourierProcess):
-                        courier.revive()
+                for name, courier in self._couriers.items():
+                    if isinstance(courier, CourierProcess) and courier.revive():
+                        message = f"{title(name)}: its courier died, and is started again.{self._see_log(name)}"
+                        self._warn_once(f"{name} died", message)
                 self._pass_on(errors=True)
 
     def _pass_on(self, errors: bool) -> None:
@@ -188,9 +190,14 @@ class Relay:
             console.say(f"{title(name)}: {link}")
         if receipt.complete_at is not None:
             return True
-        cause = receipt.error or ("it did not finish in time" if late else "the relay ended without saying why")
-        console.warn(f"{title(name)} has not confirmed {self._missing(name, receipt)}: {cause}. {self._advice(name)}")
+        cause = receipt.error or ("it did not finish in time" if late else "its courier died")
+        missing = self._missing(name, receipt)
+        console.warn(f"{title(name)} has not confirmed {missing}: {cause}.{self._see_log(name)} {self._advice(name)}")
         return False
+
+    def _see_log(self, name: str) -> str:
+        path = log_path(self._journal.parent, name)
+        return f" See {path}." if os.path.exists(path) else ""
 
     def _missing(self, name: str, receipt: Receipt) -> str:
         points, whole, until = 0, True, time.monotonic() + _COUNTING_SECONDS
