@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -43,3 +45,16 @@ def test_settings_that_differ_only_between_tasks_are_left_out(capsys, tmp_path, 
     write_run(tmp_path / "outputs/e", params={"task": "image", "seed": 1, "image_size": 32})
     assert main(["runs"]) == 0
     assert capsys.readouterr().out.split()[:5] == ["run", "status", "lr", "task", "val_accuracy"]
+
+
+@pytest.mark.parametrize(("name", "best"), [("val_wer", 0.1), ("ppl", 0.1), ("val_l1loss", 0.1), ("val_bleu", 0.3)])
+def test_sorting_by_a_metric_that_was_not_monitored_puts_the_best_first(name, best, tmp_path, capsys):
+    for run, value in zip("abc", (0.2, 0.1, 0.3), strict=True):
+        (tmp_path / "outputs" / run / "metrics.json").write_text(json.dumps({name: value}))
+    assert main(["runs", "--sort", name, "--js"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["metrics"][name] == best
+
+
+def test_runs_and_sync_do_not_load_torch():
+    program = "import sys, wellcar.commands.runs, wellcar.commands.sync; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

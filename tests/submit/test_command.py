@@ -97,7 +97,7 @@ def test_docker_gets_all_gpus_and_room_for_batches(job_file, dry_run):
         ("docker", ["--channel", "code=."], "Rename the channel"),
         ("docker", ["--set", "gpus"], "KEY=VALUE"),
         ("docker", ["--set", "time_limit=soon"], "such as 90m"),
-        ("sagemaker", ["--set", "instance_cont=2"], "Did you mean instance_count?"),
+        ("sagemaker", ["--set", "instance_cont=2"], "Did you mean 'instance_count'?"),
         ("sagemaker", ["--set", "output=bucket"], "output"),
         ("sagemaker", ["--set", "output=file:///tmp/out"], "s3"),
         ("sagemaker", ["--set", "instance_type=ml.g5.xlarg"], "ml.g5.xlarge"),

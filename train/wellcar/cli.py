@@ -16,7 +16,7 @@ COMMANDS = {
     "train": ("commands.train", "train a model, or go on from its checkpoints (the default)"),
     "check": ("commands.check", "try a job for a few steps, and estimate its time and memory"),
     "runs": ("commands.runs", "set local runs side by side"),
-    "sync": ("tracking.sync", "deliver what a run's trackers have not received"),
+    "sync": ("commands.sync", "deliver what a run's trackers have not received"),
     "predict": ("commands.predict", "write a saved model's predictions"),
     "evaluate": ("commands.evaluate", "score a saved model, and fail below a bar"),
     "register": ("commands.register", "add a saved model to the MLflow registry"),

@@ -1,4 +1,4 @@
-"""What `predict`, `evaluate`, `register` and `serve` share: their arguments, and a scratch folder."""
+"""The argument parser of the commands that have flags of their own, and a scratch folder."""
 
 import argparse
 import contextlib
@@ -20,8 +20,14 @@ SETTINGS_HELP = "Any further --name VALUE replaces a setting that the model was 
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str, epilog: str | None = None) -> None:
-        super().__init__(prog=f"wellcar {command}", description=description, epilog=epilog, allow_abbrev=False)
+    def __init__(self, command: str, description: str, epilog: str | None = None, **how: Any) -> None:
+        self._flags: set[str] = set()
+        how.setdefault("allow_abbrev", False)
+        super().__init__(prog=f"wellcar {command}", description=description, epilog=epilog, **how)
+
+    def add_argument(self, *names: Any, **how: Any) -> argparse.Action:
+        self._flags.update(names)
+        return super().add_argument(*names, **how)
 
     def option(self, name: str, **how: Any) -> None:
         self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **how)
@@ -33,7 +39,7 @@ class Parser(argparse.ArgumentParser):
         awaited = False
         for word in argv:
             is_flag = word.startswith("--")
-            is_setting = word.partition("=")[0] not in self._option_string_actions if is_flag else awaited
+            is_setting = word.partition("=")[0] not in self._flags if is_flag else awaited
             (settings if is_setting else own).append(word)
             awaited = is_flag and is_setting and "=" not in word
         values = parse_arguments(settings).values

@@ -1,6 +1,5 @@
 """`wellcar runs`: local runs side by side."""
 
-import argparse
 import json
 import sys
 from collections.abc import Sequence
@@ -9,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.base import console
-from wellcar.base.errors import UserError
+from wellcar.base.errors import UserError, did_you_mean
+from wellcar.commands.parser import Parser
+from wellcar.engine.best import lower_is_better
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.facts import LaterFormatError
 from wellcar.report.numbers import duration, figure
 from wellcar.report.summary import summarise
 from wellcar.settings.schema import affects_result
-from wellcar.settings.values import unknown_setting
+from wellcar.settings.values import canonical
 
 _MOST_METRICS = 4
 _ALSO_SHOWN = ("run_name", "script", "script_args", "train", "validation", "test", "init_from", "max_steps")
-_LOWER_IS_BETTER = ("loss", "error", "mse", "mae", "perplexity", "secs")
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,8 @@ class Row:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="wellcar runs", description="Show the settings in which runs differ, and their metrics, best first."
-    )
+    about = "Show the settings in which runs differ, and their metrics, best first."
+    parser = Parser("runs", about, allow_abbrev=True)
     parser.add_argument("folders", nargs="*", metavar="FOLDER", help="output folders, or what holds them (outputs)")
     parser.add_argument("--sort", metavar="NAME", help="a metric or a setting; default: the monitored metric")
     parser.add_argument("--metrics", metavar="A,B", help="the metrics to show")
@@ -88,9 +87,8 @@ def _read(folder: Path) -> Row | None:
 
 def _check(name: str, known: set[str]) -> None:
     if name not in known:
-        nearest = unknown_setting(name, known).partition(" Did you")[2]
-        advice = f"Did you{nearest}" if nearest else "`wellcar runs --json` lists what they have."
-        raise UserError(f"No run has {name!r}. {advice}")
+        advice = did_you_mean(canonical(name), known) or " `wellcar runs --json` lists what they have."
+        raise UserError(f"No run has {name!r}.{advice}")
 
 
 def _usual_metrics(rows: Sequence[Row]) -> list[str]:
@@ -105,11 +103,13 @@ def _sorted(rows: list[Row], name: str | None) -> list[Row]:
     newest = max(rows, key=lambda row: (row.monitor is not None, row.started))
     name = name or newest.monitor or "loss"
     modes = [row.mode for row in rows if row.monitor == name]
-    lower_is_better = modes[0] != "max" if modes else any(word in name for word in _LOWER_IS_BETTER)
+    lowest_first = modes[0] != "max" if modes else lower_is_better(name)
+    if lowest_first is None:
+        lowest_first = "loss" in name.lower()  # A name such as val_l1loss has no word that settles it.
 
     def key(row: Row) -> tuple[int, float, str, int]:
         if name in row.metrics:
-            return 0, row.metrics[name] * (1 if lower_is_better else -1), "", row.started
+            return 0, row.metrics[name] * (1 if lowest_first else -1), "", row.started
         value = row.params.get(name)
         if isinstance(value, int | float):
             return 0, value, "", row.started

@@ -1,6 +1,5 @@
 """`wellcar submit`: start a job file on a platform."""
 
-import argparse
 import json
 from typing import Any
 
@@ -9,6 +8,7 @@ import yaml
 from wellcar import submit
 from wellcar.base import console
 from wellcar.base.errors import UserError
+from wellcar.commands.parser import Parser
 from wellcar.settings.arguments import parse_arguments
 from wellcar.submit.sections import merged
 
@@ -33,19 +33,18 @@ def main(argv: list[str]) -> int:
     return outcome.exit_code
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="wellcar submit",
+def _parser() -> Parser:
+    parser = Parser(
+        "submit",
         usage="%(prog)s PLATFORM JOB_FILE [--dry-run] [--no-wait] [--set KEY=VALUE ...] [--setting VALUE ...]",
         description="Start a job, follow its log, and exit as it does. Settings and channels override the file's.",
         epilog=" ".join(f"Keys of {name}: {', '.join(keys.model_fields)}." for name, keys in submit.PLATFORMS.items()),
-        allow_abbrev=False,
     )
     parser.add_argument("platform", choices=submit.PLATFORMS)
     parser.add_argument("job_file", help="YAML or JSON, with settings, channels and a section for the platform")
-    # Settings take either spelling, and a --dry_run that passed for a script's own flag would start a paid job.
+    # Every spelling is accepted: an unknown one would be passed to a script as its flag, and start a paid job.
     parser.add_argument("--dry-run", "--dry_run", "--dryrun", action="store_true", help="print the request only")
-    parser.add_argument("--no-wait", "--no_wait", action="store_true", help="print the job's name once it has started")
+    parser.option("no_wait", action="store_true", help="print the job's name once it has started")
     parser.add_argument(
         "--set",
         action="append",

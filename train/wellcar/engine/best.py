@@ -1,45 +1,51 @@
-"""Which epoch was the best, and whether to stop waiting for a better one."""
+"""Which epoch was the best, and whether to stop waiting for a better one. `wellcar runs` uses this without torch."""
 
-import difflib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from wellcar.base.errors import UserError
+from wellcar.base.errors import UserError, did_you_mean
 from wellcar.settings.schema import Settings
 
 _LOWER = {"loss", "error", "err", "rmse", "mse", "mae", "mape", "perplexity", "ppl", "nll", "wer", "cer", "logloss"}
+_LOWER |= {"errors", "secs"}
 # Not `score`: a lower brier_score or fid_score is the better one.
 _HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "r2", "iou", "dice", "map", "bleu"}
 
 
+def lower_is_better(metric: str) -> bool | None:
+    """None if the words of the name do not settle it."""
+    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
+    lower, higher = bool(words & _LOWER), bool(words & _HIGHER)
+    return None if lower == higher or words & {"neg", "negative"} else lower
+
+
 def monitor_mode(monitor: str, wanted: str = "auto") -> str:
-    words = set(re.split(r"[^a-z0-9]+", monitor.lower()))
     if wanted != "auto":
         return wanted
-    if bool(words & _LOWER) != bool(words & _HIGHER) and not words & {"neg", "negative"}:
-        return "min" if words & _LOWER else "max"
-    raise UserError(f"Is a lower or a higher {monitor} better? Set monitor_mode to min or max.")
+    if (lower := lower_is_better(monitor)) is None:
+        raise UserError(f"Is a lower or a higher {monitor} better? Set monitor_mode to min or max.")
+    return "min" if lower else "max"
 
 
 def check_monitor(monitor: str, names: Collection[str]) -> None:
     if monitor not in names:
-        nearest = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(monitor, names, n=1))
+        nearest = did_you_mean(monitor, names)
         raise UserError(f"monitor is {monitor!r}, but an epoch's metrics are {', '.join(names)}.{nearest}")
 
 
 @dataclass
 class Best:
     monitor: str | None
-    """With none, the last epoch is the one that is kept."""
+    """If it is None, the last epoch is kept."""
     mode: str
     patience: int
     epoch: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     stale: int = 0
     weights: dict[str, Any] | None = None
-    """On rank 0 alone. They are replaced, never changed, so a checkpoint can be written from them."""
+    """Only rank 0 holds the weights. They are replaced, never changed, so a checkpoint can be written from them."""
 
     @classmethod
     def of(cls, settings: Settings, default: str | None) -> "Best":

@@ -1,13 +1,12 @@
 """What a job file's `docker`, `sagemaker` and `azureml` sections may hold."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from wellcar.base.errors import UserError
+from wellcar.base.errors import UserError, did_you_mean
 from wellcar.settings.values import seconds
 
 
@@ -35,7 +34,7 @@ class Section(BaseModel):
     @field_validator("env", mode="before")
     @classmethod
     def _as_text(cls, value: object) -> object:
-        """A name with no value takes the caller's, which keeps secrets out of the job file."""
+        """A variable with no value takes it from the caller's environment, which keeps secrets out of the job file."""
         if not isinstance(value, Mapping):
             return value
         variables = {}
@@ -88,9 +87,8 @@ def read_section(model: type[S], values: Mapping[str, Any], where: str) -> S:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     key = ".".join(map(str, faults[0]["loc"]))
     if faults[0]["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(key, model.model_fields, n=1)
-        advice = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(model.model_fields)}."
-        raise UserError(f"{where}: unknown key {key}. {advice}")
+        advice = did_you_mean(key, model.model_fields) or f" The keys are {', '.join(model.model_fields)}."
+        raise UserError(f"{where}: unknown key {key}.{advice}")
     if missing := [str(fault["loc"][0]) for fault in faults if fault["type"] == "missing"]:
         raise UserError(f"{where} lacks {', '.join(missing)}. Add to the file, or pass --set {missing[0]}=VALUE.")
     raise UserError(f"{where}, {key}: {faults[0]['msg'].removeprefix('Value error, ')}.")

@@ -1,15 +1,13 @@
-"""`wellcar sync`: the relay, run later."""
+"""Deliver the journal of a job that is over."""
 
-import argparse
-import fcntl
 import os
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from wellcar.base import console, secrets
+from wellcar.base import console
 from wellcar.base.errors import UserError
+from wellcar.base.locks import locked
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.facts import Facts, LaterFormatError
 from wellcar.journal.reader import tail
@@ -22,32 +20,19 @@ from wellcar.tracking.relay.receipt import read_receipt
 from wellcar.tracking.relay.relay import Relay, destinations
 from wellcar.tracking.trackers.mlflow_store import DATABASE
 
-_FLAGS = ("trackers", "mlflow_uri", "mlflow_run_id", "experiment")
-# Each names the one run to log to, which is a sweep's and not its trials'.
+# These name a sweep's own run, so its trials must not see them.
 RUN_VARIABLES = ("MLFLOW_RUN_ID", "WANDB_RUN_ID")
 
 
-def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="wellcar sync",
-        description="Deliver what a run's trackers have not received. With settings, send the run somewhere else.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("output_dir", nargs="?", default="outputs/latest", help="default: outputs/latest")
-    parser.add_argument("--timeout", type=float, default=1800, metavar="SECONDS", help="default: 1800")
-    for name in _FLAGS:
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        parser.add_argument(*spellings, metavar="VALUE", help=TrackingSettings.model_fields[name].description)
-    args = parser.parse_args(argv)
-    changes = {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
-    secrets.remember(changes)
-    output, until = Path(args.output_dir), time.monotonic() + args.timeout
-    complete = sync(output, changes, args.timeout)
+def sync_with_trials(output: Path, changes: dict[str, Any], seconds: float) -> bool:
+    """Sync a run and, if it is a sweep, its trials. Returns whether everything was delivered."""
+    until = time.monotonic() + seconds
+    complete = sync(output, changes, seconds)
     journal = _journal(output)
     # A trial that finds no parent run in MLflow would make one of its own.
     if complete or not read_receipt(journal.parent, "mlflow").error:
         complete &= _sync_trials(journal, changes, until)
-    return 0 if complete else 1
+    return complete
 
 
 def sync(output: Path, changes: dict[str, Any], seconds: float, sweep: Path | None = None) -> bool:
@@ -97,7 +82,7 @@ def _journal(output: Path) -> Path:
 
 
 def _sync_trials(journal: Path, changes: dict[str, Any], until: float) -> bool:
-    """The journal names them: the folder may also hold an earlier sweep's trials, and on a new machine lacks some."""
+    """Take the trials from the journal. The folder may hold an earlier sweep's too, or lack some on a new machine."""
     named = dict.fromkeys(journal.parent / item["folder"] for item, _ in tail(journal) if item["kind"] == "trial")
     changes = {name: None if name == "mlflow_run_id" else value for name, value in changes.items()}
     complete = True
@@ -113,7 +98,7 @@ def _sync_trials(journal: Path, changes: dict[str, Any], until: float) -> bool:
 
 
 def _under(sweep: Path, settings: TrackingSettings) -> TrackingSettings:
-    """On another server, or in a rebuilt store, the sweep's run has another id. Its name holds everywhere."""
+    """Point a trial at the sweep's run, whose id differs on another server. A parent given by name needs no change."""
     run_id = read_receipt(sweep, "mlflow").details.get("run_id")
     by_name = any(start["name"] == settings.parent_run for start in Facts().read(sweep / FILE_NAME).starts)
     return settings.model_copy(update={"parent_run": run_id}) if run_id and not by_name else settings
@@ -136,7 +121,7 @@ def _plan(stored: Plan, changes: dict[str, Any], output: Path, home: Path) -> tu
     elif "uri" in old:
         asked["mlflow_uri"] = old["uri"]
     settings = settings.model_copy(update={"experiment": settings.experiment or old.get("experiment"), **asked})
-    # Naming a tracker that the run had only picks it out.
+    # A tracker that the run already had keeps its stored options, unless a setting moves it.
     moved = {"mlflow"} if changes.keys() - {"trackers"} else set()
     kept = {name: trackers[name] for name in set(BUILT_IN) - moved if name in trackers and name in asked["trackers"]}
     others = settings.model_copy(update={"trackers": [name for name in asked["trackers"] if name not in kept]})
@@ -149,21 +134,16 @@ def _plan(stored: Plan, changes: dict[str, Any], output: Path, home: Path) -> tu
 
 def _check_over(output: Path) -> None:
     """A job locks its output folder. Synced while it runs, it would be marked as killed."""
-    descriptor = os.open(output, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with locked(output, shared=True, wait=0):
+            pass
     except BlockingIOError:
         raise UserError(f"The job in {output} is still running. Sync it once it is over.") from None
-    except OSError:
-        pass  # Cloud mounts have no locks.
-    finally:
-        os.close(descriptor)
 
 
 def _check_idle(output: Path, name: str) -> None:
     try:
         # The courier of a job that has only just ended may need a moment to die.
-        if file := lock(output, name, wait=3):
-            file.close()
+        lock(output, name, wait=3).close()
     except BlockingIOError:
         raise UserError(f"The job in {output} is still running, and delivers to {title(name)} itself.") from None
