@@ -153,7 +153,8 @@ def tracker_names(given: Sequence[str]) -> list[str]:
 
 def _offered(settings: TrackingSettings, offered: Sequence[str], uri: str | None, store: Path | None) -> list[str]:
     """The trackers of a job that names none. A setting such as `wandb_project` adds its tracker."""
-    given = {name.partition("_")[0] for name in settings.model_dump(exclude_defaults=True) if name.count("_")}
+    changed = settings.model_dump(include=set(TrackingSettings.model_fields), exclude_defaults=True)
+    given = {name.partition("_")[0] for name in changed}
     names = list(offered)
     if uri or _active_mlflow_run() or settings.mlflow_run_id or settings.register_model:
         names.append("mlflow")
