@@ -8,9 +8,9 @@ from support.jobs import read_json, wellcar
 from support.mlflow_server import points
 from support.scripts import facts, logged, run_script, write
 from wellcar.journal.writer import Journal
-from wellcar.script.mlflow_steps import Steps
 from wellcar.script.printed import PrintedMetrics
 from wellcar.script.run import Stream
+from wellcar.tracking.user_log import _steps, log_from_mlflow
 
 MLFLOW_SCRIPT = """
 import mlflow
@@ -126,11 +126,11 @@ def test_after_a_restart_mlflow_points_without_a_step_go_on_and_replayed_steps_a
     monkeypatch.setenv("WELLCAR_JOURNAL", str(journal.path))
     for attempt in (1, 2, 3):
         journal.append("start", run="one")
-        steps = Steps()
+        _steps.cache_clear()  # Each attempt is a new process.
         for step in range(attempt + 1):
-            steps.log("stepped", attempt, step)
+            log_from_mlflow("stepped", attempt, step)
         for name, value in [("plain", attempt), ("plain", float("nan")), ("plain", -attempt), ("once", attempt)]:
-            steps.log(name, value, 0)
+            log_from_mlflow(name, value, 0)
     assert logged(tmp_path) == {
         "stepped": [(0, 1), (1, 1), (2, 2), (3, 3)],
         "plain": list(enumerate([1, -1, 2, -2, 3, -3])),

@@ -2,7 +2,7 @@
 
 | kind | fields |
 |---|---|
-| start | format_version, run, attempt, name, fingerprint, platform, tracking |
+| start | format_version, run, attempt, name, fingerprint, platform, tracking; optionally withheld |
 | begin | step, monitor, mode: the loop starts, from a checkpoint if step is above 0 |
 | params, tags | values |
 | metrics | step, values, scope; epoch (from 1) and seconds where the scope is `epoch` |
@@ -11,6 +11,11 @@
 | saved | step, waited: the seconds of a save at a stop or the end; epoch and seconds of the epoch that is open |
 | chart | name, chart |
 | status | status, message |
+| trial | number, params, folder, state, curve: only in a sweep's journal |
+
+`withheld` holds digests of the settings whose names look secret. A scope is `step`, `epoch`, `final`, `user` or
+`system`. Two flags of `metrics` say that wellcar chose the step by counting: `printed` is true for a line that a
+script printed, and `counted` for a point that a script logged without a step.
 
 Every start of the job appends a `start` with the same `run` and the next `attempt`, and, unless it is killed
 outright, has a `status`. A `system` point's step is the seconds since the run first started.
@@ -25,7 +30,6 @@ FILE_NAME = "journal.jsonl"
 
 Event = dict[str, Any]
 Status = Literal["finished", "failed", "killed"]
-Scope = Literal["step", "epoch", "final", "user", "system"]
 Role = Literal["model", "checkpoint", "file"]
 
 

@@ -16,17 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.base import console
-from wellcar.script.mlflow_steps import Steps
 from wellcar.tracking.relay.receipt import read_receipt, receipt_path
 from wellcar.tracking.trackers.mlflow_runs import PARENT_TAG
 from wellcar.tracking.trackers.mlflow_store import DATABASE
-from wellcar.tracking.user_log import log
+from wellcar.tracking.user_log import log, log_from_mlflow
 
 VARIABLE = "WELLCAR_MLFLOW"
 OF_ONE_SERVER = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
 _SERVER_SECONDS = 60
 _EMBEDDED_SECONDS = 600
-_STEPS = Steps()
 
 
 class Bridge:
@@ -129,7 +127,7 @@ def _log(**values: Any) -> None:
 
 
 def _metric(key: str, value: Any, timestamp: Any = None, step: int | None = None, *_: Any, **__: Any) -> None:
-    _STEPS.log(key, value, step)
+    log_from_mlflow(key, value, step)
 
 
 def _param(key: str, value: Any, *_: Any, **__: Any) -> Any:
@@ -147,7 +145,7 @@ def _batch(
 ) -> None:
     _log(params={item.key: item.value for item in params}, tags={item.key: item.value for item in tags})
     for item in metrics:
-        _STEPS.log(item.key, item.value, item.step)
+        log_from_mlflow(item.key, item.value, item.step)
 
 
 def _leave_open(*_: Any, **__: Any) -> None:

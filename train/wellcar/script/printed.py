@@ -9,11 +9,12 @@ from collections import deque
 from wellcar.base.secrets import scrub
 from wellcar.journal.events import Event
 from wellcar.journal.reader import tail
+from wellcar.journal.steps import Steps
 from wellcar.journal.writer import Journal, event
 
-# Anywhere in a line, as for SageMaker's regexes, so that a logger's prefix does no harm.
+# Like SageMaker's regexes, this matches anywhere in a line, so that a logger's prefix does no harm.
 _LINE = re.compile(r"## ([^#\r\n]{1,250}?) ##: *(?:tensor\()?([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
-# A script may print a value first, and log it next.
+# A line waits this long, since a script may print a value first and log it next.
 _HOLD_SECONDS = 2
 
 
@@ -24,7 +25,7 @@ class PrintedMetrics:
         self._journal, self._offset = journal, 0
         self._held: deque[tuple[float, Event]] = deque()
         self._logged: set[str] = set()
-        self._next_step: dict[str, int] = {}
+        self._steps = Steps()
         self._latest: dict[str, float] = {}
 
     def see(self, text: str) -> None:
@@ -43,9 +44,7 @@ class PrintedMetrics:
             point = self._held.popleft()[1]
             (name,) = point["values"]
             if name not in self._logged:
-                step = self._next_step.get(name, 0)
-                points.append(point | {"step": step})
-                self._next_step[name] = step + 1
+                points.append(point | {"step": self._steps.take(name)})
         if points:
             self._journal.extend(points)
 
@@ -59,13 +58,13 @@ class PrintedMetrics:
         self._journal.artifact(path)
 
     def _catch_up(self) -> None:
-        """A restarted script's lines go on from the steps of its earlier attempts."""
         for item, offset in tail(self._journal.path, self._offset):
             self._offset = offset
+            self._steps.see(item)
             if item["kind"] == "start":
                 self._logged.clear()
             elif item["kind"] == "metrics" and item["scope"] != "system":
-                self._latest |= item["values"] if item["scope"] != "step" else {}
-                self._logged |= set() if item.get("printed") else item["values"].keys()
-                for name in item["values"]:
-                    self._next_step[name] = max(self._next_step.get(name, 0), item["step"] + 1)
+                if item["scope"] != "step":
+                    self._latest |= item["values"]
+                if not item.get("printed"):
+                    self._logged.update(item["values"])

@@ -1,12 +1,14 @@
 """The calls that users' tasks, callbacks and scripts make."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import math
 import numbers
 import os
 import shutil
+import threading
 import time
 import types
 from collections.abc import Callable, Mapping
@@ -15,7 +17,7 @@ from typing import Any
 
 from wellcar.base import console, secrets
 from wellcar.journal.events import flatten
-from wellcar.journal.reader import tail
+from wellcar.journal.steps import Steps
 from wellcar.journal.writer import Journal
 from wellcar.tracking.relay.receipt import read_receipt
 
@@ -23,6 +25,8 @@ JOURNAL_VARIABLE = "WELLCAR_JOURNAL"
 
 _attached: tuple[Journal, Callable[[], int]] | None = None
 _warned: set[str] = set()
+_steps = functools.cache(Steps.read)
+_counting = threading.Lock()
 
 
 def attach(journal: Journal | None, step: Callable[[], int] = int) -> None:
@@ -55,24 +59,28 @@ def log(
                 raise TypeError(f"wellcar.log takes {kind} as a mapping or a namespace, not {type(given).__name__}.")
             secrets.remember(values)
             journal.append(kind, values=secrets.redact(values))
-    by_step: dict[int, dict[str, float]] = {}
-    for name, value in flatten(metrics or {}, "/").items():
-        if not all(place.is_replicate() for place in getattr(value, "placements", ())):
-            # Only rank 0 is here, and would wait for the others for good.
-            _warn_once(f"Metric {name!r} is spread over the ranks, so it is skipped. Log its full_tensor().")
-        elif (number := _number(value)) is None:
-            _warn_once(f"Metric {name!r} is not a finite number, so it is skipped.")
-        else:
-            name = secrets.scrub(name)
-            journal.users_metrics.add(name)
-            by_step.setdefault(_step(journal, name, step), {})[name] = number
-    for at, numbers_there in by_step.items():
-        journal.append("metrics", step=at, scope="user", values=numbers_there)
+    if step is None and _attached:
+        step = _attached[1]()
+    _log_metrics(journal, metrics or {}, step)
     if artifact is not None:
         try:
             _keep(journal, Path(artifact))
         except OSError as error:
             _warn_once(f"Cannot copy {artifact}, so it is not logged: {str(error)[:300]}")
+
+
+def log_from_mlflow(name: str, value: Any, step: int | None) -> None:
+    """MLflow turns a missing step into 0, so the points of a name that has never had another step are counted."""
+    if not (journal := _journal()):
+        return
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = float(value)
+    with _counting:
+        numbered = _steps(journal.path).numbered
+        if step:
+            numbered.add(name)
+        _log_metrics(journal, {name: value}, (step or 0) if name in numbered else None)
 
 
 def tracked_run(
@@ -102,24 +110,23 @@ def _journal() -> Journal | None:
     return Journal(Path(path)) if path and os.environ.get("RANK", "0") == "0" else None
 
 
-def _step(journal: Journal, name: str, given: int | None) -> int:
-    if given is not None:
-        return int(given)
-    if _attached:
-        return _attached[1]()
-    last = _last_steps(journal.path)
-    last[name] = last.get(name, -1) + 1
-    return last[name]
-
-
-@functools.cache
-def _last_steps(journal: Path) -> dict[str, int]:
-    """A restarted script counts on. From 0 again, its points would be taken for replays and dropped."""
-    last: dict[str, int] = {}
-    for item, _ in tail(journal) if journal.exists() else ():
-        for name in item["values"] if item["kind"] == "metrics" else ():
-            last[name] = max(item["step"], last.get(name, -1))
-    return last
+def _log_metrics(journal: Journal, metrics: Mapping[str, Any], step: int | None) -> None:
+    """Without a step, each name's points are counted."""
+    by_step: dict[int, dict[str, float]] = {}
+    for name, value in flatten(metrics, "/").items():
+        if not all(place.is_replicate() for place in getattr(value, "placements", ())):
+            # Only rank 0 is here, and would wait for the others for ever.
+            _warn_once(f"Metric {name!r} is spread over the ranks, so it is skipped. Log its full_tensor().")
+        elif (number := _number(value)) is None:
+            _warn_once(f"Metric {name!r} is not a finite number, so it is skipped.")
+        else:
+            name = secrets.scrub(name)
+            journal.users_metrics.add(name)
+            at = _steps(journal.path).take(name) if step is None else int(step)
+            by_step.setdefault(at, {})[name] = number
+    flags = {"counted": True} if step is None else {}
+    for at, numbers_there in by_step.items():
+        journal.append("metrics", step=at, scope="user", values=numbers_there, **flags)
 
 
 def _number(value: Any) -> float | None:
