@@ -2,10 +2,12 @@
 
 import math
 
+import pytest
 import torch
 from torch import nn
 
 import wellcar
+from support.tagger import Tagger
 from wellcar.engine import evaluate as scoring
 
 
@@ -40,3 +42,20 @@ def test_quick_batches_are_collected_together_to_the_same_scores(train, monkeypa
         metrics = train(epochs=1, batch_size=1).metrics
         found[tuple(filter(None, counts))] = {name: value for name, value in metrics.items() if name.startswith("val_")}
     assert found[(1,) * 19] == found[1, 16, 2]
+
+
+def test_a_torchmetrics_object_never_waits_for_other_ranks(train, monkeypatch):
+    from torchmetrics import MeanSquaredError
+
+    monkeypatch.setattr("torchmetrics.metric.jit_distributed_available", lambda: True)
+    monkeypatch.setattr("torchmetrics.metric.gather_all_tensors", lambda *_, **__: pytest.fail("It would hang here."))
+
+    class Scored(Tagger):
+        def loss(self, model, batch):
+            return super().loss(model, batch)._replace(output=torch.ones(1), target=torch.zeros(1))
+
+        def metrics(self):
+            return {"own": MeanSquaredError(), "nested": MeanSquaredError() * 2}
+
+    found = train(Scored, epochs=1).metrics
+    assert (found["val_own"], found["val_nested"]) == (1, 2)

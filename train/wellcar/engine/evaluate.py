@@ -141,7 +141,7 @@ def _for_metrics(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Metrics:
-    """Only rank 0's is fed."""
+    """The task's metrics. Every rank has this object, but all outputs are fed to rank 0's."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -153,9 +153,9 @@ class _Metrics:
         self.wanted = bool(self._metrics) or self._charted
         for metric in self._running:
             if isinstance(metric, nn.Module):
-                # A torchmetrics object would wait in compute() for ranks that never call it.
+                # A torchmetrics object would wait in compute() for ranks that never call it. `bool()` is False.
                 for part in metric.cpu().modules():
-                    vars(part).update(sync_on_compute=False, _to_sync=False)
+                    vars(part).update(sync_on_compute=False, distributed_available_fn=bool)
             metric.reset()
 
     def update(self, output: Any, target: Any) -> None:

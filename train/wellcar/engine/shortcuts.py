@@ -1,18 +1,23 @@
-"""An optimizer's two calls, without the profiler ranges and wrappers around them, where nothing else would change.
+"""Faster ways to the same bits, which rely on torch's internals. Each falls back to the public way.
 
-Those take a tenth of a small model's step. The arithmetic is torch's own either way, and gives the same bits.
+The profiler ranges and wrappers around an optimizer's `zero_grad` and `step` take a tenth of a small model's step.
 """
 
 import torch
 from torch.optim import Adam, AdamW, Optimizer
-from torch.optim.adam import adam
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+TESTED_TORCH = ("2.14",)
+"""Add a version once tests/engine and tests/library pass on it with the shortcuts on."""
+ENABLED = ".".join(torch.__version__.split(".")[:2]) in TESTED_TORCH
+if ENABLED:
+    from torch.optim.adam import adam
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _OPTIONS = ("lr", "weight_decay", "eps", "maximize", "capturable", "decoupled_weight_decay")
 
 
 def zero_grad(optimizer: Optimizer) -> None:
-    if type(optimizer).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(optimizer):
+    if not ENABLED or type(optimizer).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(optimizer):
         optimizer.zero_grad()
         return
     for group in optimizer.param_groups:
@@ -21,7 +26,7 @@ def zero_grad(optimizer: Optimizer) -> None:
 
 
 def step(optimizer: Optimizer) -> None:
-    if not _is_plain_fused_adam(optimizer):
+    if not ENABLED or not _is_plain_fused_adam(optimizer):
         optimizer.step()
         return
     work = []
@@ -49,8 +54,17 @@ def step(optimizer: Optimizer) -> None:
             )
 
 
+@torch.no_grad()
+def multiply(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    if ENABLED:
+        torch._foreach_mul_(tensors, factor)
+    else:
+        for tensor in tensors:
+            tensor.mul_(factor)
+
+
 def _is_plain_fused_adam(optimizer: Optimizer) -> bool:
-    """Asked at each step, since a callback may add a hook, a group, or a scheduler, which wraps `step`."""
+    """This is checked at each step, since a callback may add a hook, a group, or a scheduler, which wraps `step`."""
     return (
         type(optimizer) in (Adam, AdamW)
         and "step" not in vars(optimizer)

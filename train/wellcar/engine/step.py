@@ -1,4 +1,4 @@
-"""One optimizer step on one global batch. Nothing here reads a value from the device, but once in an fp16 job."""
+"""One optimizer step on one global batch. It never waits for the device, except once in an fp16 job."""
 
 import contextlib
 from typing import Any
@@ -32,7 +32,7 @@ class Stepper:
         self.precision = parallel.precision
         self.scaler = torch.amp.GradScaler(self._world.device.type) if self.precision == "fp16" else None
         self.usual_count: float | None = None if self.scaler else settings.batch_size
-        """Stands for a split batch's count until that is known. Only fp16 needs it to be of the right size."""
+        """Divides each micro-batch's loss until the batch's real count is known. Only fp16 needs it to be close."""
         self._clip_norm, self._graphed = settings.clip_norm, uses_cuda_graphs(settings)
         self._norm: Any = None
         self._sending = False
@@ -65,7 +65,7 @@ class Stepper:
             shortcuts.step(self.optimizer)
 
     def readings(self) -> dict[str, torch.Tensor]:
-        """What the last step has found on its way, still on the device. Every rank must call this alike."""
+        """The last step's gradient norm and loss scale, still on the device. Every rank must call this alike."""
         found = {}
         if self._norm is not None:
             found["grad_norm"] = self._norm.full_tensor() if hasattr(self._norm, "full_tensor") else self._norm
@@ -104,9 +104,8 @@ class Stepper:
             summing.wait()
         assert self.usual_count
         divisor = torch.where(sums[1] > 0, sums[1], 1)
-        with torch.no_grad():
-            # The ranks' gradients have been averaged, not summed.
-            torch._foreach_mul_(self.parallel.gradients(), self.usual_count * self._world.size / divisor)
+        # The ranks' gradients have been averaged, not summed.
+        shortcuts.multiply(self.parallel.gradients(), self.usual_count * self._world.size / divisor)
         return sums[0] / divisor, sums[1]
 
     def _send_sums(self, sums: torch.Tensor) -> dist.Work:
@@ -115,7 +114,7 @@ class Stepper:
         return work
 
     def _estimate_count(self, first: torch.Tensor, micro_batches: list[MicroBatch]) -> float:
-        """From each rank's first micro-batch. It is agreed once, and the loss scale adapts to what is left."""
+        """Estimate a batch's count once, from each rank's first micro-batch. The loss scale absorbs the error."""
         samples = sum(micro_batch.size for micro_batch in micro_batches)
         own = max(samples, float(first) * samples / max(1, micro_batches[0].size))
         return float(sum(self._world.everyones(own)))
@@ -129,15 +128,16 @@ class Stepper:
 
 
 def compile_model(model: nn.Module, mode: str) -> None:
-    if not type(model).forward.__module__.startswith("torch.nn."):
-        model.compile(mode=mode)
-        return
+    model.compile(mode=mode)
 
-    # Given only frames of torch's own, as by an nn.Sequential, torch 2.11 compiles nothing and does not say so.
     def call(*args: Any, **kwargs: Any) -> Any:
         return model._call_impl(*args, **kwargs)
 
-    model._compiled_call_impl = torch.compile(call, mode=mode)
+    # If every frame is torch's own, as in an nn.Sequential, torch 2.11 compiles nothing and does not say so. So a frame
+    # of ours goes in front, provided that `compile` still works through these two private names.
+    replaceable = "_compiled_call_impl" in vars(model) and hasattr(model, "_call_impl")
+    if replaceable and type(model).forward.__module__.startswith("torch.nn."):
+        model._compiled_call_impl = torch.compile(call, mode=mode)
 
 
 def uses_cuda_graphs(settings: Settings) -> bool:

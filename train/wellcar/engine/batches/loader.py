@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from wellcar.base.errors import UserError
-from wellcar.engine import randomness
+from wellcar.engine import randomness, shortcuts
 from wellcar.engine.batches.dataset import MicroBatch, RankBatch
 from wellcar.engine.batches.transfer import Transfer, fitting_workers
 from wellcar.engine.distributed.world import World
@@ -56,7 +56,7 @@ class LoaderBatches:
         self.epoch, self.position, self._epoch_start = self.epoch + 1, 0, None
 
     def shrink(self) -> None:
-        """The user's batch is never split unasked."""
+        """A user's batch is split only if `micro_batch_size` asks for it."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "position": self.position, "epoch_start": self._epoch_start or self._capture()}
@@ -116,7 +116,7 @@ def samplers(loader: Any) -> list[Any]:
 
 
 def first_samples(loader: Any, count: int) -> list[Any]:
-    """From a map-style dataset, with fixed random numbers and no effect on later ones."""
+    """Samples spread over a map-style dataset. They use fixed random numbers, and leave the job's as they were."""
     dataset = getattr(loader, "dataset", None)
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or dataset is None:
         return []
@@ -124,16 +124,17 @@ def first_samples(loader: Any, count: int) -> list[Any]:
         try:
             return [dataset[index] for index in range(0, len(dataset), -(-len(dataset) // count) or 1)]
         except (KeyError, TypeError, NotImplementedError):
-            return []  # Its sampler has keys of its own.
+            return []  # The dataset takes keys other than integers, which only its sampler knows.
 
 
 def _iterate(loader: Any) -> Iterator[Any]:
     plain = (
         type(loader) is DataLoader and type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
     )
-    if not plain or loader.num_workers or loader.batch_sampler is None:
+    if not (plain and shortcuts.ENABLED) or loader.num_workers or loader.batch_sampler is None:
         return iter(loader)
-    # The same batches by one index operation each. A DataLoader draws a seed for its workers before its sampler runs.
+    # One index operation makes each batch. A DataLoader draws a seed for its workers before its sampler runs, so
+    # this draws one too, and the random numbers that follow are the same.
     indices = iter(loader.batch_sampler)
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
     tensors = loader.dataset.tensors

@@ -14,10 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 FEWEST_SAMPLES = 16
 """With fewer, a batch's statistics are noisy enough to cost accuracy."""
+# Their private base class is preferred while it exists, since lazy layers and other libraries' layers derive from it.
+_PUBLIC_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return isinstance(module, getattr(nn.modules.batchnorm, "_BatchNorm", _PUBLIC_NORMS))
 
 
 def local_norms(model: nn.Module) -> list[nn.Module]:
