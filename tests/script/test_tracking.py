@@ -8,6 +8,7 @@ from support.jobs import read_json, wellcar
 from support.mlflow_server import points
 from support.scripts import facts, logged, run_script, write
 from wellcar.journal.writer import Journal
+from wellcar.script.mlflow_bridge import join
 from wellcar.script.printed import PrintedMetrics
 from wellcar.script.run import Stream
 from wellcar.tracking.user_log import _steps, log_from_mlflow
@@ -136,3 +137,25 @@ def test_after_a_restart_mlflow_points_without_a_step_go_on_and_replayed_steps_a
         "plain": list(enumerate([1, -1, 2, -2, 3, -3])),
         "once": list(enumerate([1, 2, 3])),
     }
+
+
+def test_a_script_is_told_if_mlflow_has_moved_its_client(tmp_path):
+    write(tmp_path, {"mlflow/__init__.py": ""})
+    assert "MLflow calls do not join the job's run" in run_script(tmp_path, "import mlflow").stderr
+
+
+def test_arguments_that_a_later_mlflow_adds_reach_its_client(monkeypatch):
+    class Client:
+        def __init__(self, tracking_uri, workspace=None):
+            self.tracking_uri, self.workspace = tracking_uri, workspace
+
+        def create_run(self, experiment_id, start_time=None, tags=None, run_name=None, owner=None):
+            return owner
+
+        log_metric = log_param = set_tag = log_batch = set_terminated = create_run
+
+    target = {"uri": "sqlite:///job.db", "tracker": None, "output": ".", "attempt": 0, "spare": "."}
+    monkeypatch.setenv("WELLCAR_MLFLOW", json.dumps(target))
+    join(Client)
+    client = Client("sqlite:///other.db", workspace="team")
+    assert (client.workspace, client.create_run("0", owner="ann")) == ("team", "ann")

@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import sqlite3
 import threading
@@ -11,8 +12,10 @@ import wellcar
 from support.jobs import wait_until
 from support.journals import Attempt, each_once
 from support.mlflow_server import Proxy, points, runs
+from wellcar.base.errors import UserError
 from wellcar.cli import main
 from wellcar.tracking.names import legal
+from wellcar.tracking.trackers import mlflow_store
 from wellcar.tracking.trackers.mlflow_runs import nest_by_name, register_model
 
 ODD_NAMES = ["timing(s)/gen", "timing_s_/gen", "AR@100", "AR_100", "F1+r", "F1*r", "損失", "../up", "a//b", "x" * 300]
@@ -195,3 +198,16 @@ def test_a_sagemaker_arn_is_reached_with_signed_requests(server, on_server, tmp_
     (run,) = runs(server.client, on_server["experiment"])
     assert points(server.client, run.info.run_id, "batch_loss") == each_once(1, 3)
     assert all(headers["Authorization"].startswith("AWS4-HMAC-SHA256") for _, _, headers in proxy.requests)
+
+
+def test_tables_that_mlflow_has_changed_are_a_warning_but_a_damaged_store_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(mlflow_store, "connect", lambda uri: uri)
+    with contextlib.closing(sqlite3.connect("mlflow.db")) as store:
+        store.execute("CREATE TABLE experiments (renamed)")
+    warnings = []
+    assert mlflow_store.connect_embedded(tmp_path, warnings.append) == "sqlite:///mlflow.db"
+    assert "no such column: artifact_location" in warnings[0]
+    Path("mlflow.db").write_text("Not a database." * 100)
+    with pytest.raises(UserError, match="Move it away"):
+        mlflow_store.connect_embedded(tmp_path)

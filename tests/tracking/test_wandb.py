@@ -109,3 +109,13 @@ run.finish()
     environ = os.environ | {"WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": "http://127.0.0.1:0"}
     subprocess.run([sys.executable, "-c", program, ROOT / "tests"], cwd=tmp_path, env=environ, check=True)
     assert logged(tmp_path, "mine", "batch_loss") == each_once(1, 3)
+
+
+def test_offline_files_that_cannot_be_read_cost_only_a_warning(tmp_path, capsys):
+    earlier = tmp_path / "wandb/offline-run-0-abc"
+    earlier.mkdir(parents=True)
+    (earlier / "run-abc.wandb").write_bytes(b"HEADER." + b"\0\0\0\0\3\0\1" + b"\xff" * 3)
+    first = Attempt(tmp_path, trackers="none")
+    first.end("killed")
+    assert Attempt(tmp_path, after=first, trackers="wandb", wandb_offline=True, wandb_id="abc").end()
+    assert "some points may repeat" in capsys.readouterr().err

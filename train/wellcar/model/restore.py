@@ -36,7 +36,7 @@ class Restored:
     """In evaluation mode, on `device`."""
     device: torch.device
     reading: TableSettings
-    """How to read input tables. The saved values of these described the training files, so they do not count."""
+    """How to read input tables. The saved values are not used, since they described the training files."""
 
     @property
     def inputs(self) -> Mapping[str, str]:
@@ -121,7 +121,7 @@ def _own_modules(file: Path | None) -> Iterator[None]:
         raise UserError(f"The model's task needs {error.name}, which is not installed. See {requirements}.") from None
     finally:
         sys.modules.update(hidden)
-        # It stays, behind the caller's own folders, for imports inside the task's methods.
+        # The folder stays on the path, behind the caller's own, for imports inside the task's methods.
         sys.path.remove(str(file.parent))
         sys.path.append(str(file.parent))
 

@@ -54,18 +54,21 @@ class Bridge:
         start_time: int | None = None,
         tags: dict[str, Any] | None = None,
         run_name: str | None = None,
+        *args: Any,
+        **options: Any,
     ) -> Any:
-        """A nested run stays one, and so does a second run with a name of its own, as for the folds of a search."""
+        """Return the job's run. A nested run, or a second run with another name, becomes a child of it."""
         tags = tags or {}
         if client.tracking_uri != self.uri:
-            return original(client, experiment_id, start_time, tags, run_name)
+            return original(client, experiment_id, start_time, tags, run_name, *args, **options)
         if self.run_id is None:
             found = client.get_experiment_by_name("job")
             home = found.experiment_id if found else client.create_experiment("job", (self._spare / "run").as_uri())
             self.run_id = original(client, home).info.run_id
         run, name = client.get_run(self.run_id), run_name or tags.get("mlflow.runName")
         if PARENT_TAG in tags or (name and self._name and name != self._name):
-            return original(client, run.info.experiment_id, start_time, {PARENT_TAG: self.run_id, **tags}, run_name)
+            tags = {PARENT_TAG: self.run_id, **tags}
+            return original(client, run.info.experiment_id, start_time, tags, run_name, *args, **options)
         self._name = self._name or name
         _log(tags={name: value for name, value in tags.items() if not name.startswith("mlflow.")})
         return run
@@ -103,10 +106,16 @@ def join(client_class: Any) -> None:
     # The image has sagemaker-mlflow, which warns on every request to any other server.
     logging.getLogger("mlflow.tracking.request_header.registry").setLevel(logging.ERROR)
     start, create = client_class.__init__, client_class.create_run
-    client_class.__init__ = lambda client, tracking_uri: start(client, bridge.settle(tracking_uri))
+    # Every method is looked up before any is replaced, so that a missing one leaves the class as it was.
+    methods = {name: _diverted(bridge, getattr(client_class, name), own) for name, own in _FOR_THE_JOBS_RUN.items()}
+
+    def initialize(client: Any, tracking_uri: str, *args: Any, **options: Any) -> None:
+        start(client, bridge.settle(tracking_uri), *args, **options)
+
+    client_class.__init__ = initialize
     client_class.create_run = lambda client, *args, **options: bridge.create_run(create, client, *args, **options)
-    for name, own in _FOR_THE_JOBS_RUN.items():
-        setattr(client_class, name, _diverted(bridge, getattr(client_class, name), own))
+    for name, method in methods.items():
+        setattr(client_class, name, method)
 
 
 def _diverted(bridge: Bridge, original: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,7 +158,7 @@ def _batch(
 
 
 def _leave_open(*_: Any, **__: Any) -> None:
-    """The job gives the run its status, when it knows."""
+    """The script does not end the run: the job sets its status when the script has exited."""
 
 
 _FOR_THE_JOBS_RUN: dict[str, Callable[..., Any]] = {

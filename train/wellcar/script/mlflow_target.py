@@ -10,7 +10,7 @@ from wellcar.script.mlflow_bridge import OF_ONE_SERVER, VARIABLE
 from wellcar.tracking.relay.plan import mlflow_uri
 from wellcar.tracking.trackers.mlflow_store import DATABASE
 
-# For a job that has no MLflow, or whose server does not answer. It is inside the output folder.
+# The store in the output folder that a script uses if the job has no MLflow, or its server does not answer.
 SPARE = "script-mlflow"
 
 
@@ -26,7 +26,7 @@ def mlflow_variables(job: Job, journal: Path | None) -> dict[str, str | None]:
     planned = start["tracking"]["trackers"]
     tracker = "mlflow" if "mlflow" in planned else "azureml" if "uri" in planned.get("azureml", {}) else None
     if server and not tracker:
-        return variables  # The user has kept the job out of that server, so it is the script's own business.
+        return variables  # The user has kept the job out of that server, so the script uses it directly.
     if not server:
         folder = (
             (journal.parent.resolve() / planned["mlflow"]["store"]).resolve() if tracker else journal.parent / SPARE

@@ -11,7 +11,10 @@ _CLIENT = "mlflow.tracking._tracking_service.client"
 
 class _WhenMlflowLoads:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != _CLIENT or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
+        if name not in ("mlflow", _CLIENT):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if not (spec and spec.loader):
             return None
         loader: Any = spec.loader
         load = loader.exec_module
@@ -19,7 +22,10 @@ class _WhenMlflowLoads:
         def load_and_join(module: Any) -> None:
             load(module)
             try:
-                importlib.import_module("wellcar.script.mlflow_bridge").join(module.TrackingServiceClient)
+                if name == "mlflow":
+                    importlib.import_module(_CLIENT)  # This fails if MLflow has moved its private client.
+                else:
+                    importlib.import_module("wellcar.script.mlflow_bridge").join(module.TrackingServiceClient)
             except (ImportError, AttributeError) as error:
                 print(f"Warning: This process's MLflow calls do not join the job's run: {error}.", file=sys.stderr)
 

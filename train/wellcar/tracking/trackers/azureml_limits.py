@@ -101,5 +101,5 @@ def is_sweep(run_id: str, run_type: str | None) -> bool:
 
 
 def held_by_both(parent: Mapping[str, int], child: Mapping[str, int]) -> dict[str, int]:
-    """A parent's later steps may be a sibling's, so they count only as far as the child itself has come."""
+    """A parent's later steps may come from a sibling, so each is capped at the child's own last step."""
     return {name: min(step, child[name]) for name, step in parent.items() if name in child}

@@ -107,14 +107,14 @@ class MlflowTracker(Tracker):
             self._client.set_terminated(self._id, status.upper(), time)
 
     def is_refusal(self, error: Exception) -> bool:
-        # A store on this disk that will not open, being another version's for one, will not open later either.
+        # A local store that does not open, as when another MLflow version made it, will not open later either.
         local = not re.match(r"(?!sqlite|file)[\w+-]+:", self.run.options.get("uri", ""))
         unusable = local and self._client is None and "locked" not in str(error)
         return unusable or mlflow_store.is_refusal(error) or super().is_refusal(error)
 
     def _connect(self) -> Any:
         if self._store:
-            return mlflow_store.connect_embedded(self._store)
+            return mlflow_store.connect_embedded(self._store, self.run.warn)
         uri = self.run.options["uri"]
         if HIDDEN in uri:
             given = (mlflow_uri(self.run.settings), os.environ.get("MLFLOW_TRACKING_URI"))
@@ -124,7 +124,7 @@ class MlflowTracker(Tracker):
                 raise UserError(f"the journal does not keep the password of {uri}. Set MLFLOW_TRACKING_URI")
             uri = whole[0]
         if not uri.startswith("azureml:") and os.environ.get("MLFLOW_TRACKING_URI", "").startswith("azureml:"):
-            os.environ.pop("MLFLOW_TRACKING_TOKEN", None)  # It is the platform's, and no other server's business.
+            os.environ.pop("MLFLOW_TRACKING_TOKEN", None)  # AzureML's token must not be sent to another server.
         return mlflow_store.connect(uri)
 
     def _attach(self, run_id: str) -> Any:

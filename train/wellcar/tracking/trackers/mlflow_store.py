@@ -6,9 +6,11 @@ import os
 import shutil
 import sqlite3
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.base.processes import import_quickly
 
@@ -36,7 +38,7 @@ def connect(uri: str, retries: int = 0) -> Any:
     return mlflow.MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
 
-def connect_embedded(folder: Path) -> Any:
+def connect_embedded(folder: Path, warn: Callable[[str], None] = console.warn) -> Any:
     """This changes the working directory, since a URI cannot spell every folder's name."""
     folder.mkdir(parents=True, exist_ok=True)
     database = folder / DATABASE
@@ -48,7 +50,12 @@ def connect_embedded(folder: Path) -> Any:
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             raise
-        raise UserError(f"cannot use {database}: {error}. Move it away, and wellcar sync makes a new one") from None
+        if not str(error).startswith("no such "):  # A table or a column.
+            raise UserError(f"cannot use {database}: {error}. Move it away, and wellcar sync makes a new one") from None
+        warn(
+            f"wellcar does not know the tables of {database} ({error}). "
+            "If the folder has moved, the store's artifact paths still point to the old place."
+        )
     os.environ.pop("MLFLOW_REGISTRY_URI", None)
     return connect(f"sqlite:///{DATABASE}")
 
@@ -70,7 +77,11 @@ def _create(database: Path) -> None:
     draft = database.with_name(f".{DATABASE}.{os.getpid()}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         connect("sqlite:///new.db").search_experiments(max_results=1)
-        with contextlib.closing(sqlite3.connect("new.db")) as store, store:
+        with (
+            contextlib.suppress(sqlite3.OperationalError),  # If MLflow has changed the table, `connect_embedded` warns.
+            contextlib.closing(sqlite3.connect("new.db")) as store,
+            store,
+        ):
             store.execute("UPDATE experiments SET artifact_location = ?", [f"file:///{ARTIFACTS}/0"])
         shutil.copyfile("new.db", draft)
     try:

@@ -23,6 +23,8 @@ _SECONDS = "system/seconds"
 _HELD = "wellcar_held"
 _EXIT_CODES = {"finished": 0, "failed": 1}
 _KILLED = 255
+# Without these private settings, W&B would describe the courier's process and not the job.
+_DISABLED = {"x_disable_stats", "x_disable_meta", "x_disable_machine_info"}
 
 
 class WandbTracker(Tracker):
@@ -48,10 +50,13 @@ class WandbTracker(Tracker):
 
     def held(self) -> Mapping[str, int]:
         if self._run.offline and self.run.live is None:
-            for row in wandb_files.rows(self._folder, self._run.id):
-                if row.get("_timestamp", 0) * 1000 >= self.run.started:
-                    step = row.get(_STEP, row.get(_SECONDS, -1))
-                    self._steps |= {name: max(step, self._steps.get(name, step)) for name in row}
+            try:
+                for row in wandb_files.rows(self._folder, self._run.id):
+                    if row.get("_timestamp", 0) * 1000 >= self.run.started:
+                        step = row.get(_STEP, row.get(_SECONDS, -1))
+                        self._steps |= {name: max(step, self._steps.get(name, step)) for name in row}
+            except Exception as error:  # The files' format is private to wandb.
+                self.run.warn(f"Cannot read this run's earlier offline files, so some points may repeat: {error}")
         else:
             stored = json.loads(self._run.summary.get(_HELD) or "{}")
             self._steps |= stored.get(self.run.id, {})
@@ -131,9 +136,12 @@ class WandbTracker(Tracker):
             # Artifacts wait here for `wandb sync`, so they must not stay in a container's home folder.
             os.environ.setdefault("WANDB_DATA_DIR", str(self._folder / "wandb" / "data"))
         anonymous: dict[str, Any] = {"anonymous": "allow"} if settings.wandb_anonymous else {}
-        if anonymous and "DoNotSet" in str(wandb.init.__annotations__.get("anonymous")):
+        if anonymous and "DoNotSet" in str(wandb.init.__annotations__.get("anonymous", "DoNotSet")):
             self.run.warn(f"wandb {wandb.__version__} has no anonymous mode. Set WANDB_API_KEY, or wandb_offline.")
             anonymous = {}
+        known = _DISABLED & getattr(wandb.Settings, "model_fields", {}).keys()
+        if known != _DISABLED:
+            self.run.warn(f"The system metrics of wandb {wandb.__version__} may describe the courier, not the job.")
         group = settings.wandb_group or settings.parent_run
         return wandb.init(
             id=options["run_id"] or digest(self.run.id, 16),
@@ -146,10 +154,7 @@ class WandbTracker(Tracker):
             job_type="train" if group else None,
             tags=settings.wandb_tags,
             dir=str(self._folder),
-            # W&B would describe this process, not the job.
-            settings=wandb.Settings(
-                console="off", disable_git=True, x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
-            ),
+            settings=wandb.Settings(console="off", disable_git=True, **dict.fromkeys(known, True)),
             **anonymous,
         )
 
