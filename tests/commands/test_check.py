@@ -71,6 +71,7 @@ def test_it_finds_mistakes_that_training_would_meet_only_later(tmp_path, setting
     [
         ({"epoch": 3}, "Did you mean 'epochs'?"),
         ({"model_dir": "job.yaml/model"}, "is not a writable folder"),
+        ({"resume_from": "missing"}, "missing does not exist"),
         ({"trackers": "mlfow"}, "Did you mean 'mlflow'?"),
         ({"config": "job.yaml"}, "sweep.space.lr: loguniform must start above 0"),
     ],

@@ -96,3 +96,10 @@ def test_help_and_a_typo_load_no_torch(tmp_path):
 
 def test_the_reference_page_is_current():
     assert (ROOT / "docs" / "settings.md").read_text() == settings_page() + "\n"
+
+
+def test_the_debug_level_shows_the_processes_and_the_checkpoints(undisturbed, tmp_path):
+    result = wellcar(cwd=tmp_path, env={"WELLCAR_LOG_LEVEL": "debug"}, max_steps=1, **undisturbed.job)
+    assert "The training process has started" in result.stderr
+    assert "Wrote step-000000001-00001.pt" in result.stderr
+    assert "Debug" not in undisturbed.stderr

@@ -18,7 +18,7 @@ _HARMLESS_BEFORE = {
     *("split", "feature", "column", "prompt", "response", "answer", "special", "first", "last", "eot", "single"),
 }
 # What makes a `key` or a `token` a credential whatever its value.
-_CREDENTIAL_BEFORE = {"api", "access", "private", "auth", "bearer", "refresh", "session", "hf", "hub", "huggingface"}
+_CREDENTIAL_BEFORE = {"api", "access", "private", "auth", "bearer", "refresh", "hf", "hub", "huggingface"}
 _MACHINE_MADE = re.compile(r"eyJ[\w.-]{20,}|(?=.*\d)[\w+=-]*[a-zA-Z\d]{16}[\w+=-]*")
 _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 _IN_URL = re.compile(

@@ -31,7 +31,9 @@ class PrintedMetrics:
     def see(self, text: str) -> None:
         for name, number in _LINE.findall(text):
             if name.strip() and math.isfinite(value := float(number)):
-                point = event("metrics", scope="user", printed=True, values={scrub(name.strip()): value})
+                point = event(
+                    "metrics", scope="user", printed=True, values={scrub(name.strip(), doubtful=False): value}
+                )
                 self._held.append((time.monotonic(), point))
 
     def publish(self, hold: float = _HOLD_SECONDS) -> None:

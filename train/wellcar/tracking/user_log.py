@@ -120,7 +120,7 @@ def _log_metrics(journal: Journal, metrics: Mapping[str, Any], step: int | None)
         elif (number := _number(value)) is None:
             _warn_once(f"Metric {name!r} is not a finite number, so it is skipped.")
         else:
-            name = secrets.scrub(name)
+            name = secrets.scrub(name, doubtful=False)
             journal.users_metrics.add(name)
             at = _steps(journal.path).take(name) if step is None else int(step)
             by_step.setdefault(at, {})[name] = number

@@ -1,0 +1,54 @@
+import torch
+
+from support.jobs import wellcar
+
+TASK = """
+import pathlib, torch, wellcar
+
+class Own(wellcar.Callback):
+    seen = 0
+
+    def on_step(self, run):
+        self.seen += run.rank + 1
+
+    def on_end(self, run, metrics):
+        pathlib.Path(f"seen-{run.rank}").write_text(str(self.seen))
+
+    def state_dict(self):
+        return {"seen": torch.tensor(self.seen)}
+
+    def load_state_dict(self, state):
+        self.seen = int(state["seen"])
+
+class Average(wellcar.Callback):
+    def state_dict(self):
+        return {"weights": torch.ones(1000), "none": torch.ones(0), "half": torch.ones((), dtype=torch.bfloat16)}
+
+    def load_state_dict(self, state):
+        assert state["weights"].sum() == 1000
+
+class Line(wellcar.Task):
+    def model(self):
+        return torch.nn.Linear(1, 1)
+
+    def dataset(self, channel):
+        return torch.ones(12, 1)
+
+    def loss(self, model, batch):
+        return model(batch).mean()
+
+    def callbacks(self):
+        return [Own(), Average()]
+"""
+
+
+def test_each_rank_gets_its_own_callback_state_back_and_equal_states_are_stored_once(tmp_path):
+    (tmp_path / "line.py").write_text(TASK)
+    job = {"task": "line.py:Line", "train": "line.py", "batch_size": 6, "output_dir": "out", "trackers": "none"}
+    wellcar(cwd=tmp_path, epochs=1, processes=2, **job)
+    state = torch.load(max(tmp_path.glob("out/checkpoints/*/*.pt")), weights_only=True)
+    assert [[name for name in rank if "callback" in name] for rank in state["ranks"]] == [[], ["callback 0 Own"]]
+
+    wellcar(cwd=tmp_path, epochs=2, processes=3, **job)
+    # The new rank begins with rank 0's state.
+    assert [int((tmp_path / f"seen-{rank}").read_text()) for rank in range(3)] == [2 + 2, 4 + 4, 2 + 6]
