@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from wellcar.journal.writer import event
 from wellcar.report.page import write_report
 from wellcar.report.plots import BOTTOM, TOP, curves
-from wellcar.report.series import Series
-from wellcar.report.summary import summarise
+from wellcar.report.summary import Series, summarise
 
 MARKUP = "</title></svg><script>alert(1)</script><img src=x>\"'{{ 7*7 }}"
 

@@ -1,17 +1,20 @@
 """`report.html`: one page, with no script and nothing to fetch."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wellcar.base import console
+from wellcar.base.secrets import scrub
 from wellcar.report import plots
-from wellcar.report.series import Series
-from wellcar.report.summary import Summary, summarise
-from wellcar.report.templates import load_template
+from wellcar.report.numbers import duration, figure
+from wellcar.report.summary import Series, Summary, summarise
 from wellcar.settings.schema import Settings, affects_result, without_idle_tracking
+
+if TYPE_CHECKING:
+    import jinja2
 
 FILE_NAME = "report.html"
 
@@ -36,6 +39,23 @@ def write_report(output: Path, render: Callable[[Summary], str] | None = None) -
         (output / FILE_NAME).write_text((render or _render)(summarise(output)), encoding="utf-8", errors="replace")
     except Exception as error:
         console.warn(f"Cannot write {output / FILE_NAME}: {error}")
+
+
+def load_template(file: Path, filters: Mapping[str, Callable[..., Any]]) -> "jinja2.Template":
+    """A page's template, in which users' text stays text and secrets stay out."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: scrub(value) if type(value) is str else value,
+    )
+    environment.filters |= {"figure": figure, "duration": duration, **filters}
+    return environment.from_string(file.read_text(encoding="utf-8"))
 
 
 def _render(summary: Summary) -> str:

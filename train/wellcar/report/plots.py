@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wellcar.report.numbers import figure
-from wellcar.report.series import Series
+from wellcar.report.summary import Series
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 348, 10, 170
 _MOST_CLASSES = 20

@@ -12,10 +12,9 @@ from urllib.parse import quote
 
 from wellcar.journal.events import FILE_NAME
 from wellcar.report import plots
-from wellcar.report.page import write_report
+from wellcar.report.page import load_template, write_report
 from wellcar.report.plots import BOTTOM, LEFT, RIGHT, TOP, Axis
 from wellcar.report.summary import Summary
-from wellcar.report.templates import load_template
 from wellcar.settings.sweep import Dimension
 from wellcar.tuning.ledger import Trial, ranked, read_trials
 
