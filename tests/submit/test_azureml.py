@@ -16,7 +16,7 @@ from urllib3 import HTTPResponse
 
 import wellcar
 from wellcar import submit
-from wellcar.platforms.launchers import launched_cluster
+from wellcar.platforms.platform import launched_cluster
 from wellcar.settings.arguments import Arguments, parse_arguments
 from wellcar.settings.schema import Settings
 from wellcar.settings.values import validate

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from wellcar.job.job import Source
-from wellcar.platforms.launchers import launched_cluster
-from wellcar.platforms.platform import Platform
+from wellcar.platforms.platform import Platform, launched_cluster
 
 _PLATFORM_PARAMETERS = ("node_count", "process_count_per_node", "instance_count")
 

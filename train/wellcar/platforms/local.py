@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from wellcar.platforms.launchers import launched_cluster
-from wellcar.platforms.platform import Platform
+from wellcar.platforms.platform import Platform, launched_cluster
 
 
 def detect(environ: Mapping[str, str]) -> bool:
