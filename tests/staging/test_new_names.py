@@ -8,7 +8,7 @@ from wellcar.job.code import may_declare
 from wellcar.settings.values import validate
 from wellcar.staging import resolve as staging
 from wellcar.staging.request import read_request
-from wellcar.submit.settings_check import check_settings
+from wellcar.submit.plan import check_settings
 
 TASK = """
 import torch, wellcar

@@ -1,8 +1,10 @@
 """A job file with its overrides, checked and sorted by how each part travels: the same for every platform."""
 
+import contextlib
 import json
 import os
 import re
+import tempfile
 import time
 import uuid
 from collections.abc import Mapping
@@ -11,19 +13,25 @@ from pathlib import Path
 from typing import Any, Generic
 
 from wellcar.base import secrets
-from wellcar.base.console import say
+from wellcar.base.console import say, warn
 from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
-from wellcar.settings.arguments import Arguments
+from wellcar.model.description import saved_task
+from wellcar.settings.arguments import Arguments, read_words
 from wellcar.settings.job_file import is_uri, read_job_file
-from wellcar.settings.values import canonical, merge
+from wellcar.settings.schema import LaunchSettings, Settings
+from wellcar.settings.values import canonical, merge, validate
+from wellcar.staging.early import check_values
 from wellcar.storage.archive import is_archive
 from wellcar.storage.s3 import is_s3
 from wellcar.submit.files import Code, find_code, with_trackers
 from wellcar.submit.sections import S, Section, merged, read_section
-from wellcar.submit.settings_check import FOLDER_SETTINGS, check_for_section_keys, check_settings
+from wellcar.tasks.catalogue import BUILT_IN, built_in_names
+from wellcar.tasks.detect import detect_task
+from wellcar.tracking.relay.plan import tracker_names
 
 _MAIN_CHANNELS = ("train", "validation", "test")
+_FOLDER_SETTINGS = ("output_dir", "model_dir", "checkpoint_dir")
 # Settings that can name a local file or folder, and the input that carries it. A `model` channel means a warm start.
 _CARRIED = {"init_from": "init_from", "resume_from": "resume_from", "model": "pretrained", "source_dir": "source_dir"}
 
@@ -102,7 +110,7 @@ def make_plan(
         secrets.remember(given_values)
     named = _by_name(values)
     channels = _channels(layers, section)
-    check_for_section_keys(given, section, named)
+    _check_for_section_keys(given, section, named)
     settings = check_settings(named, channels)
     if "sweep" in file.sections:
         say("This starts one job, and leaves out the sweep section. `wellcar tune` runs that.")
@@ -110,7 +118,7 @@ def make_plan(
     texts = {name: value for name, value in named.items() if isinstance(value, str) and value not in channels}
     folders = {
         name: Path(texts[name]).expanduser().absolute()
-        for name in FOLDER_SETTINGS
+        for name in _FOLDER_SETTINGS
         if texts.get(name) and not is_uri(texts[name])
     }
     carried = _carried(texts, section, beside=file.path.parent)
@@ -135,6 +143,57 @@ def make_plan(
         folders=folders,
         section=section,
     )
+
+
+def check_settings(values: Mapping[str, Any], channels: Mapping[str, Path | str]) -> LaunchSettings:
+    """Refuse what the job would refuse once its machine is running, and return the settings that could be read.
+
+    `values` have canonical names.
+    """
+    values = {name: read_words(value) if name == "script_args" else value for name, value in values.items()}
+    settings = check_values(values, channels)
+    if not values.get("script"):
+        _check_for_likely_task(values, channels)
+    tracker_names(settings.trackers or ())
+    for name in _FOLDER_SETTINGS:
+        place, in_s3 = getattr(settings, name) or "", name == "checkpoint_dir"
+        if "://" in place and not (in_s3 and is_s3(place)):
+            other = " or an s3:// prefix. For a cloud's own storage, pass --set checkpoints=URI" if in_s3 else ""
+            raise UserError(f"{name} is {place}, but it must be a folder{other}.")
+    return settings
+
+
+def _check_for_section_keys(given: Arguments, section: Section, values: Mapping[str, Any]) -> None:
+    """`--instance_type` for `--set instance_type=` would otherwise start the job on the wrong machine."""
+    takes_any = values.get("script") or ".py:" in str(values.get("task"))
+    for spelled in given.values:
+        if (name := canonical(spelled)) in type(section).model_fields and name not in built_in_names():
+            if not takes_any:
+                raise UserError(f"{name} is a key of the platform's section, not a setting. Pass --set {name}=VALUE.")
+            warn(f"--{spelled} goes to your own code. To set the platform's {name}, pass --set {name}=VALUE.")
+
+
+def _check_for_likely_task(values: Mapping[str, Any], channels: Mapping[str, Path | str]) -> None:
+    """Local data and a local saved model show the task here already."""
+    train = channels.get("train", channels.get("training"))
+    saved = values.get("init_from") or values.get("resume_from") or channels.get("init_from") or channels.get("model")
+    if values.get("task"):
+        validate(Settings, values, ignore_unknown=True)
+    elif saved:
+        try:
+            check_values(values, channels, likely=BUILT_IN)
+        except UserError as error:
+            if _saved_task(Path(str(saved)).expanduser()) in BUILT_IN:
+                raise
+            warn(f"{error} The job will fail, unless the saved model's task takes that.")
+    elif isinstance(train, Path):
+        check_values(values, channels, likely=[detect_task(Channel("train", train), values)])
+
+
+def _saved_task(location: Path) -> str | None:
+    with contextlib.suppress(UserError), tempfile.TemporaryDirectory(prefix="wellcar-") as scratch:
+        return saved_task(Channel("init_from", location), Path(scratch)) if location.exists() else None
+    return None
 
 
 def _by_name(values: Mapping[str, Any]) -> dict[str, Any]:
