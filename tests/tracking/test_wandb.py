@@ -9,7 +9,7 @@ import pytest
 from support.jobs import ROOT, wait_until
 from support.journals import Attempt, each_once
 from wellcar.cli import main
-from wellcar.tracking.trackers.wandb_files import records, rows
+from wellcar.tracking.trackers.wandb import records, rows
 
 HISTOGRAM = {"counts": [1, 3], "low": -1.0, "high": 1.0}
 

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from wellcar.journal.events import flatten
 from wellcar.tracking import system_metrics
 from wellcar.tracking.names import digest, text
 from wellcar.tracking.tracker import Point, Tracker
-from wellcar.tracking.trackers import wandb_files
 
 # W&B drops a row whose own step goes backwards, so ours travels as a field.
 _STEP = "global_step"
@@ -25,6 +25,11 @@ _EXIT_CODES = {"finished": 0, "failed": 1}
 _KILLED = 255
 # Without these private settings, W&B would describe the courier's process and not the job.
 _DISABLED = {"x_disable_stats", "x_disable_meta", "x_disable_machine_info"}
+# An offline run's file is a LevelDB log: blocks of fragments, each with a checksum, a length and a kind.
+_FILE_HEADER = 7
+_BLOCK = 32768
+_FRAGMENT = struct.Struct("<IHB")
+_WHOLE, _LAST = 1, 4
 
 
 class WandbTracker(Tracker):
@@ -51,7 +56,7 @@ class WandbTracker(Tracker):
     def held(self) -> Mapping[str, int]:
         if self._run.offline and self.run.live is None:
             try:
-                for row in wandb_files.rows(self._folder, self._run.id):
+                for row in rows(self._folder, self._run.id):
                     if row.get("_timestamp", 0) * 1000 >= self.run.started:
                         step = row.get(_STEP, row.get(_SECONDS, -1))
                         self._steps |= {name: max(step, self._steps.get(name, step)) for name in row}
@@ -161,3 +166,36 @@ class WandbTracker(Tracker):
 
 def _axis(name: str) -> str:
     return _SECONDS if name.startswith(system_metrics.PREFIX) else _STEP
+
+
+def records(path: Path) -> Iterator[Any]:
+    """The records of an offline `run-*.wandb` file, up to where a kill cut it."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    with path.open("rb") as file:
+        file.seek(_FILE_HEADER)
+        data = b""
+        while True:
+            if (left := -file.tell() % _BLOCK) < _FRAGMENT.size:
+                file.seek(left, 1)
+            if len(header := file.read(_FRAGMENT.size)) < _FRAGMENT.size:
+                return
+            _, length, kind = _FRAGMENT.unpack(header)
+            if len(fragment := file.read(length)) < length:
+                return
+            data += fragment
+            if kind in (_WHOLE, _LAST):
+                yield Record.FromString(data)
+                data = b""
+
+
+def rows(folder: Path, run_id: str) -> Iterator[dict[str, Any]]:
+    """Every logged row of an offline run, over the folders that its attempts made. A nested value is a dict."""
+    for path in sorted(folder.glob("wandb/offline-run-*/run-*.wandb")):
+        for record in records(path) if path.stem == f"run-{run_id}" else ():
+            if record.HasField("history"):
+                row: dict[str, Any] = {}
+                for item in record.history.item:
+                    *outer, name = item.nested_key or [item.key]
+                    (row.setdefault(outer[0], {}) if outer else row)[name] = json.loads(item.value_json)
+                yield row
