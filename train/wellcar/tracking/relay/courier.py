@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,9 +57,7 @@ class Backlog:
     def take(self) -> Batch | None:
         """The next points of one kind, or None if the journal has no more for now."""
         if len(self._ready) < self._size:
-            for _ in self._read():
-                if len(self._ready) >= self._size:
-                    break
+            self._read_ahead()
         if not self._ready:
             return None
         batch = Batch(self._ready[0][0])
@@ -68,7 +66,7 @@ class Backlog:
             batch.points.append(point)
         return batch
 
-    def _read(self) -> Iterator[None]:
+    def _read_ahead(self) -> None:
         for raw, offset in tail(self._journal, self._offset):
             self._offset = offset
             item = self._replays.filter(raw)
@@ -81,7 +79,8 @@ class Backlog:
                 point = Point(self._rename(name), value, item["step"], item["time"])
                 if point.step > self._held.get(point.name, -math.inf):
                     self._ready.append((item["kind"], point, self._count, self._offset))
-            yield
+            if len(self._ready) >= self._size:
+                return
 
 
 @dataclass
@@ -190,10 +189,9 @@ class Courier:
         if self._tracker is None:
             self._load_receipt()
             self._resumed = self.later or len(self.facts.starts) > 1 or bool(self.receipt.details)
-            name = self.settings.run_name or latest["name"]
             run = RunInfo(
                 id=first["run"],
-                name=name,
+                name=self.settings.run_name or latest["name"],
                 started=first["time"],
                 resumed=self._resumed,
                 output=self.output,

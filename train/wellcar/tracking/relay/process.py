@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,21 +30,14 @@ _LIVES = 3
 
 
 class CourierProcess:
-    def __init__(
-        self,
-        name: str,
-        journal: Path,
-        options: Mapping[str, Any],
-        settings: TrackingSettings,
-        session: str,
-        later: bool,
-    ) -> None:
-        self._name, self._built_in = name, name in (*BUILT_IN, PARENT)
-        self._output = journal.parent
+    def __init__(self, courier: Courier) -> None:
+        """The new process builds a courier with the same fields, and runs that."""
+        self._name, self._output = courier.name, courier.output
+        self._built_in = courier.name in (*BUILT_IN, PARENT)
         self._order: dict[str, Any] = {
-            "courier": {"name": name, "options": options, "session": session, "later": later},
-            "journal": str(journal),
-            "settings": settings.model_dump(mode="json", include=set(TrackingSettings.model_fields)),
+            "courier": {field: getattr(courier, field) for field in ("name", "options", "session", "later")},
+            "journal": str(courier.journal),
+            "settings": courier.settings.model_dump(mode="json", include=set(TrackingSettings.model_fields)),
             "parent": os.getpid(),
             "path": [] if self._built_in else list(map(str, sys.path)),
         }

@@ -67,12 +67,9 @@ class Relay:
                 discard_receipts(self._journal.parent, runs[-1], places)
         for name, options in planned.items():
             run = self._live.get("azureml" if name == PARENT else name)
+            courier = Courier(name, self._journal, options, settings, self._session, later=later, live=run)
             try:
-                if run is None:
-                    self._couriers[name] = CourierProcess(name, self._journal, options, settings, self._session, later)
-                else:
-                    courier = Courier(name, self._journal, options, settings, self._session, live=run)
-                    self._couriers[name] = CourierThread(courier)
+                self._couriers[name] = CourierProcess(courier) if run is None else CourierThread(courier)
             except (OSError, RuntimeError) as error:
                 console.warn(f"Cannot start the relay to {title(name)}: {error}. {self._advice(name)}")
         self._watcher = threading.Thread(target=self._watch, name="wellcar-relay", daemon=True)
@@ -168,9 +165,10 @@ class Relay:
 
     def _wait(self, until: float) -> None:
         mention = time.monotonic() + 5
-        while (waiting := [name for name, courier in self._couriers.items() if courier.running()]) and (
-            now := time.monotonic()
-        ) < until:
+        while (now := time.monotonic()) < until:
+            waiting = [name for name, courier in self._couriers.items() if courier.running()]
+            if not waiting:
+                return
             if now > mention:
                 mention = float("inf")
                 console.say(f"Waiting up to {until - now:.0f} s more for {' and '.join(map(title, waiting))}.")
