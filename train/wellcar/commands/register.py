@@ -15,7 +15,7 @@ from wellcar.model.description import DESCRIPTION, MLMODEL, SavedModel, open_mod
 from wellcar.storage.location import fetch
 from wellcar.tracking.names import legal
 from wellcar.tracking.trackers.mlflow_runs import NoRegistryError, register_model
-from wellcar.tracking.trackers.mlflow_store import ARTIFACTS, DATABASE, connect, connect_embedded
+from wellcar.tracking.trackers.mlflow_store import DATABASE, connect, connect_embedded, create_experiment
 
 
 def main(argv: Sequence[str]) -> int:
@@ -98,8 +98,7 @@ def _new_run(client: Any, options: argparse.Namespace, store: Path | None) -> It
     """A version's files must belong to a run."""
     name = options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "wellcar"
     found = client.get_experiment_by_name(name)
-    place = store and (store / ARTIFACTS / legal(name).replace("/", "_")).as_uri()
-    experiment = found.experiment_id if found else client.create_experiment(name, place)
+    experiment = found.experiment_id if found else create_experiment(client, name, store)
     run_id = client.create_run(experiment, run_name=f"register {options.name}").info.run_id
     try:
         yield run_id

@@ -93,3 +93,16 @@ def error_text(error: BaseException) -> str:
         return str(error)
     except Exception:  # azureml-core's errors cannot print a reply that has no details.
         return f"{getattr(error, 'status_code', '')} {getattr(error, 'message', '')}"
+
+
+def http_status(error: Exception) -> int:
+    """Each client keeps it in another place. It is 0 if there is none."""
+    if hasattr(error, "get_http_status_code"):
+        return int(error.get_http_status_code())
+    status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", 0)
+    return status if isinstance(status, int) else 0
+
+
+def is_http_refusal(error: Exception) -> bool:
+    status = http_status(error)
+    return 400 <= status < 500 and status not in (408, 429)

@@ -11,7 +11,7 @@ from wellcar.base.errors import UserError
 from wellcar.base.processes import import_quickly
 from wellcar.tracking import system_metrics
 from wellcar.tracking.names import fitted, legal
-from wellcar.tracking.tracker import Point, Tracker
+from wellcar.tracking.tracker import Point, Tracker, http_status, is_http_refusal
 from wellcar.tracking.trackers import azureml_limits
 
 
@@ -34,8 +34,7 @@ class _Metrics(Tracker):
                 self.run.warn(f"The service refused a metric: {problem}")
 
     def is_refusal(self, error: Exception) -> bool:
-        status = _status(error)
-        return (400 <= status < 500 and status not in (408, 429)) or super().is_refusal(error)
+        return is_http_refusal(error) or super().is_refusal(error)
 
     def _own_run(self) -> Any:
         if self.run.live is not None:
@@ -54,8 +53,8 @@ class _Metrics(Tracker):
         if target is not None:
             if self.run.live is None:
                 _client(target)._client.config.retry_policy.retries = 0
-            pairs = [list(getattr(target, name, None) or ()) for name in ("properties", "tags")]
-            self._limits = azureml_limits.Limits(_names(target), pairs[0], pairs[1], legal, self.run.warn)
+            properties, tags = (getattr(target, name, None) or () for name in ("properties", "tags"))
+            self._limits = azureml_limits.Limits(_names(target), properties, tags, legal, self.run.warn)
         self._target = target
 
     def _held(self, run: Any) -> dict[str, int]:
@@ -117,7 +116,9 @@ class AzureMLParent(_Metrics):
     def open(self) -> Mapping[str, str]:
         self._child = self._own_run()
         parent = getattr(self._child, "parent", None)
-        self._adopt(None if parent is None or azureml_limits.is_sweep(parent.id, _type(parent)) else parent)
+        if parent is not None and azureml_limits.is_sweep(parent.id, getattr(parent, "type", None)):
+            parent = None
+        self._adopt(parent)
         return {"run_id": self._target.id} if self._target else {}
 
     def held(self) -> Mapping[str, int]:
@@ -139,7 +140,7 @@ def _names(run: Any) -> list[str]:
     try:
         return list(_client(run).list_metric_names_for_run_id()) if _client(run) else []
     except Exception as error:
-        if _status(error) == 404:
+        if http_status(error) == 404:
             return []
         raise
 
@@ -165,16 +166,6 @@ def _post(run: Any, points: Sequence[Point]) -> list[str]:
     batch = models.BatchMetricV2Dto(values=metrics, report_errors=True)
     reply = client._execute_with_workspace_run_arguments(client._client.metric.post_run_metrics, batch)
     return [item.error_response.error.message for item in getattr(reply, "errors", None) or ()]
-
-
-def _status(error: Exception) -> int:
-    status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", 0)
-    return status if isinstance(status, int) else 0
-
-
-def _type(run: Any) -> str | None:
-    kind = getattr(run, "type", None)
-    return kind if isinstance(kind, str) else None
 
 
 def _when(milliseconds: int) -> datetime:

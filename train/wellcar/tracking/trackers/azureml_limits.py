@@ -95,9 +95,9 @@ def upload_params(params: Mapping[str, Any], send: Callable[[Path, str], None]) 
         send(file, "file")
 
 
-def is_sweep(run_id: str, run_type: str | None) -> bool:
+def is_sweep(run_id: str, run_type: object = None) -> bool:
     """A sweep charts its trials itself. Their points would only mix on its own run."""
-    return run_id.startswith("HD_") or (run_type or "").lower() in ("hyperdrive", "sweep")
+    return run_id.startswith("HD_") or str(run_type).lower() in ("hyperdrive", "sweep")
 
 
 def held_by_both(parent: Mapping[str, int], child: Mapping[str, int]) -> dict[str, int]:

@@ -14,7 +14,7 @@ from wellcar.base.secrets import HIDDEN, scrub
 from wellcar.tracking import system_metrics
 from wellcar.tracking.names import fitted, legal
 from wellcar.tracking.relay.plan import mlflow_uri
-from wellcar.tracking.tracker import Point, Tracker
+from wellcar.tracking.tracker import Point, Tracker, is_http_refusal
 from wellcar.tracking.trackers import azureml_limits, mlflow_store
 from wellcar.tracking.trackers.mlflow_runs import (
     CHILD_OF,
@@ -36,17 +36,17 @@ class MlflowTracker(Tracker):
     _finished = False
 
     def open(self) -> Mapping[str, str]:
-        options, parent_name = self.run.options, self.run.settings.parent_run
+        options = self.run.options
         self._store = (self.run.output / options["store"]).resolve() if "store" in options else None
         self._client = self._client or self._connect()
         # A borrowed run, a platform's or the user's own, keeps its name, its parent and its ending.
-        nested = parent_name and not options.get("borrowed")
-        parent = parent_by_id(self._client, parent_name, self.run.warn) if parent_name and nested else None
+        parent_name = None if options.get("borrowed") else self.run.settings.parent_run
+        parent = parent_by_id(self._client, parent_name, self.run.warn) if parent_name else None
         found = self._attach(options["run_id"]) if "run_id" in options else self._find_or_create(parent)
         self._adopt(found)
         if parent:
             self._client.set_tag(self._id, PARENT_TAG, parent.info.run_id)
-        elif parent_name and nested:
+        elif parent_name:
             nest_by_name(self._client, found.info.experiment_id, parent_name, self._id)
         return self._details(found.info)
 
@@ -87,7 +87,8 @@ class MlflowTracker(Tracker):
         if role == "checkpoint" or (role == "model" and self._register(path)):
             return
         # A registry version points at `model`, and must keep what it was made from.
-        place = path.name if role != "model" else "model-latest" if MODEL_TAG in self._tags else "model"
+        model_place = "model-latest" if MODEL_TAG in self._tags else "model"
+        place = model_place if role == "model" else path.name
         if self._limits:
             azureml_limits.upload(path, place, self._upload_as)
         elif path.is_dir():
@@ -110,7 +111,7 @@ class MlflowTracker(Tracker):
         # A local store that does not open, as when another MLflow version made it, will not open later either.
         local = not re.match(r"(?!sqlite|file)[\w+-]+:", self.run.options.get("uri", ""))
         unusable = local and self._client is None and "locked" not in str(error)
-        return unusable or mlflow_store.is_refusal(error) or super().is_refusal(error)
+        return unusable or is_http_refusal(error) or super().is_refusal(error)
 
     def _connect(self) -> Any:
         if self._store:
@@ -151,9 +152,8 @@ class MlflowTracker(Tracker):
 
         found = self._client.get_experiment_by_name(name)
         if found is None:
-            place = self._store and (self._store / mlflow_store.ARTIFACTS / legal(name).replace("/", "_")).as_uri()
             try:
-                return str(self._client.create_experiment(name, place))
+                return mlflow_store.create_experiment(self._client, name, self._store)
             except MlflowException:
                 if (found := self._client.get_experiment_by_name(name)) is None:  # Or another job was quicker.
                     raise
@@ -205,7 +205,7 @@ class MlflowTracker(Tracker):
         try:
             register_model(self._client, self._id, folder, name)
         except Exception as error:
-            if not isinstance(error, NoRegistryError) and not mlflow_store.is_refusal(error):
+            if not isinstance(error, NoRegistryError) and not is_http_refusal(error):
                 raise
             why = "The server has no model registry" if isinstance(error, NoRegistryError) else scrub(str(error))[:300]
             self.run.warn(f"{why.rstrip('.')}. The model is a plain artifact of the run, not a version of {name}.")
@@ -229,7 +229,7 @@ class MlflowParent(Tracker):
         self._writer = writer = MlflowTracker(self.run)
         writer.open()
         self._child, self._parent = writer._id, writer._tags.get(PARENT_TAG)
-        if self._parent and azureml_limits.is_sweep(self._parent, None):
+        if self._parent and azureml_limits.is_sweep(self._parent):
             self._parent = None
         if self._parent:
             writer._adopt(writer._attach(self._parent))
@@ -250,4 +250,4 @@ class MlflowParent(Tracker):
             self._writer.log_metrics([point for point in points if not point.name.startswith(system_metrics.PREFIX)])
 
     def is_refusal(self, error: Exception) -> bool:
-        return mlflow_store.is_refusal(error) or super().is_refusal(error)
+        return is_http_refusal(error) or super().is_refusal(error)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.tracking.names import digest
+from wellcar.tracking.tracker import is_http_refusal
 from wellcar.tracking.trackers.azureml_limits import is_conflict
-from wellcar.tracking.trackers.mlflow_store import is_missing, is_refusal
+from wellcar.tracking.trackers.mlflow_store import is_missing
 
 PARENT_TAG = "mlflow.parentRunId"
 CHILD_OF = "wellcar.child_of"
@@ -24,7 +25,7 @@ def parent_by_id(client: Any, parent: str, warn: Callable[[str], None]) -> Any:
     try:
         return client.get_run(parent)
     except Exception as error:
-        if not (is_missing(error) or is_refusal(error)):
+        if not (is_missing(error) or is_http_refusal(error)):
             raise
     if re.fullmatch(r"[0-9a-f]{32}", parent):
         warn(f"No run has the id {parent}, so parent_run is taken as a name.")

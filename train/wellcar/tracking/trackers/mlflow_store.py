@@ -13,6 +13,7 @@ from typing import Any
 from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.base.processes import import_quickly
+from wellcar.tracking.names import legal
 
 DATABASE = "mlflow.db"
 ARTIFACTS = "mlartifacts"
@@ -60,12 +61,10 @@ def connect_embedded(folder: Path, warn: Callable[[str], None] = console.warn) -
     return connect(f"sqlite:///{DATABASE}")
 
 
-def is_refusal(error: Exception) -> bool:
-    if hasattr(error, "get_http_status_code"):
-        status = error.get_http_status_code()
-    else:
-        status = getattr(getattr(error, "response", None), "status_code", 0)
-    return 400 <= status < 500 and status not in (408, 429)
+def create_experiment(client: Any, name: str, store: Path | None) -> str:
+    """In an embedded `store`, its files go beside the database, so that they move with it."""
+    place = store and (store / ARTIFACTS / legal(name).replace("/", "_")).as_uri()
+    return str(client.create_experiment(name, place))
 
 
 def is_missing(error: Exception) -> bool:

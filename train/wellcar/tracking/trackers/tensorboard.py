@@ -10,6 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
 from wellcar.tracking.names import text
 from wellcar.tracking.tracker import Point, Tracker
 
@@ -18,8 +21,6 @@ _LONGEST_TEXT = 100_000
 
 class TensorBoardTracker(Tracker):
     def open(self) -> Mapping[str, str]:
-        from tensorboard.compat.proto.event_pb2 import Event
-
         root = (self.run.output / self.run.options["folder"]).resolve()
         names = [name for name in (self.run.settings.parent_run, f"{self.run.name}-{self.run.id[:8]}") if name]
         self._folder = root.joinpath(*(re.sub(r"[^\w-]", "_", name)[-100:] for name in names))
@@ -43,7 +44,6 @@ class TensorBoardTracker(Tracker):
         return text(name)
 
     def log_params(self, params: Mapping[str, Any]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
         simple = {text(name): item if isinstance(item, int | float) else text(item) for name, item in params.items()}
@@ -68,7 +68,6 @@ class TensorBoardTracker(Tracker):
         self._text("status", f"{status}\n{message}")
 
     def _text(self, name: str, content: str) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.plugins.text.summary_v2 import text_pb
 
         # The dashboard renders Markdown, in which an indented block stays text.
@@ -76,8 +75,6 @@ class TensorBoardTracker(Tracker):
         self._write([Event(wall_time=time.time(), summary=text_pb(f"{text(name)}/text_summary", block))])
 
     def _write(self, events: Iterable[Any]) -> None:
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
         data = io.BytesIO()
         writer = RecordWriter(data)
         for event in events:
@@ -87,8 +84,6 @@ class TensorBoardTracker(Tracker):
 
 
 def _event(point: Point, **value: Any) -> Any:
-    from tensorboard.compat.proto.event_pb2 import Event
-
     return Event(wall_time=point.time / 1000, step=point.step, summary={"value": [{"tag": point.name, **value}]})
 
 
@@ -103,8 +98,6 @@ def _lines(values: Mapping[str, Any]) -> str:
 
 def _events(path: Path) -> Iterator[Any]:
     """Up to where a kill cut the file. A record is its length, a checksum, the data and another checksum."""
-    from tensorboard.compat.proto.event_pb2 import Event
-
     with path.open("rb") as file:
         while len(header := file.read(12)) == 12:
             (length,) = struct.unpack_from("<Q", header)

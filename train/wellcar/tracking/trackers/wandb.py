@@ -148,9 +148,10 @@ class WandbTracker(Tracker):
         if known != _DISABLED:
             self.run.warn(f"The system metrics of wandb {wandb.__version__} may describe the courier, not the job.")
         group = settings.wandb_group or settings.parent_run
+        resume = "allow" if self.run.resumed else settings.wandb_resume
         return wandb.init(
             id=options["run_id"] or digest(self.run.id, 16),
-            resume=None if options["offline"] else "allow" if self.run.resumed else settings.wandb_resume,
+            resume=None if options["offline"] else resume,
             mode="offline" if options["offline"] else "online",
             name=self.run.name,
             project=options["project"],
