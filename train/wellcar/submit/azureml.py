@@ -13,8 +13,6 @@ from typing import Any
 
 from wellcar.base.console import say
 from wellcar.base.errors import JobError, UserError, require
-from wellcar.settings.schema import Settings
-from wellcar.settings.values import canonical, validate
 from wellcar.storage.s3 import is_s3
 from wellcar.submit.files import data_files, snapshot
 from wellcar.submit.plan import Outcome, Plan, say_folders_left_out
@@ -30,8 +28,7 @@ def request(plan: Plan[AzureMLSection]) -> dict[str, Any]:
     """The job as `az ml job create --file` reads it."""
     section = plan.section
     say_folders_left_out(plan)
-    wanted = {name: value for name, value in plan.settings.items() if canonical(name) in ("run_name", "experiment")}
-    names = validate(Settings, wanted)
+    names = plan.decoded("run_name", "experiment")
     places = {name: f"${{{{inputs.{name}}}}}" for name in mounted(plan)}
     checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": checkpoint_uri(plan)}
     job: dict[str, Any] = {

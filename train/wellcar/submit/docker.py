@@ -15,8 +15,6 @@ import psutil
 
 from wellcar.base.console import say
 from wellcar.base.errors import UserError, require
-from wellcar.settings.schema import Settings
-from wellcar.settings.values import canonical, validate
 from wellcar.submit.files import link_targets
 from wellcar.submit.plan import Outcome, Plan
 from wellcar.submit.sections import DockerSection, merged
@@ -89,8 +87,7 @@ def _has_gpu() -> bool:
 
 def _output_folders(plan: Plan[DockerSection]) -> list[Path]:
     """`output_dir` first. What a job writes anywhere else goes when its container does."""
-    names = ("tensorboard_dir", "wandb_dir", "mlflow_uri")
-    tracking = validate(Settings, {name: value for name, value in plan.settings.items() if canonical(name) in names})
+    tracking = plan.decoded("tensorboard_dir", "wandb_dir", "mlflow_uri")
     places = [tracking.tensorboard_dir, tracking.wandb_dir]
     uri = tracking.mlflow_uri or plan.section.env.get("MLFLOW_TRACKING_URI", "")
     if uri.startswith("sqlite:///"):

@@ -69,6 +69,10 @@ class Plan(Generic[S]):
     def inputs(self) -> dict[str, Path | str]:
         return {**self.channels, **{_CARRIED[name]: path for name, path in self.carried.items()}}
 
+    def decoded(self, *names: str) -> Settings:
+        """These settings as the job will read them. All others have their defaults."""
+        return validate(Settings, {name: value for name, value in self.settings.items() if canonical(name) in names})
+
     def placed_settings(self, places: Mapping[str, str], code_folder: str) -> dict[str, Any]:
         """The settings as the job must see them, given where its inputs and its code will be."""
         carried = {name: places[_CARRIED[name]] for name in self.carried}

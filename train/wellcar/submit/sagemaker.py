@@ -235,9 +235,8 @@ def _in_registry(image: str, section: SageMakerSection) -> str:
     account = re.match(r"arn:aws(-cn)?[^:]*:iam::(\d{12}):", section.role)
     if not account or re.match(r"[^/]*[.:][^/]*/", image):
         return image
-    return (
-        f"{account[2]}.dkr.ecr.{open_session(section).region_name}.amazonaws.com{'.cn' if account[1] else ''}/{image}"
-    )
+    domain = "amazonaws.com.cn" if account[1] else "amazonaws.com"
+    return f"{account[2]}.dkr.ecr.{open_session(section).region_name}.{domain}/{image}"
 
 
 def _exit_code(ending: dict[str, Any]) -> int:

@@ -83,13 +83,7 @@ def _as_keywords(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _for_local_mode(plan: Plan[SageMakerSection]) -> tuple[dict[str, Any], dict[str, Any]]:
     section = plan.section
-    # Local mode mounts folders only.
-    inputs = {
-        name: f"file://{snapshot({source.name: source}) if source.is_file() else source}"
-        if isinstance(source, Path)
-        else source
-        for name, source in plan.inputs.items()
-    }
+    inputs = {name: _local_uri(source) for name, source in plan.inputs.items()}
     if plan.code and plan.code.files:
         inputs["code"] = f"file://{snapshot(plan.code.files)}"
     keywords = {
@@ -104,3 +98,10 @@ def _for_local_mode(plan: Plan[SageMakerSection]) -> tuple[dict[str, Any], dict[
         "sagemaker_session": require("sagemaker.local", "submit").LocalSession(sagemaker.open_session(section)),
     }
     return keywords, inputs
+
+
+def _local_uri(source: Path | str) -> str:
+    if isinstance(source, str):
+        return source
+    # Local mode mounts folders only.
+    return f"file://{snapshot({source.name: source}) if source.is_file() else source}"
