@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.base import console
-from wellcar.base.console import print_metrics
 from wellcar.base.errors import JobError, UserError
 from wellcar.commands.parser import MODEL_HELP, SETTINGS_HELP, Parser, workspace
 from wellcar.job.channel import Channel
@@ -44,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
         check_writable("--output_dir", Path(output))
     with workspace() as scratch:
         scores = _score(open_model(options.model_dir, scratch), fetch("test", options.test, scratch), scratch, values)
-    print_metrics({name: value for name, value in scores.items() if "baseline_" not in name})
+    console.print_metrics({name: value for name, value in scores.items() if "baseline_" not in name})
     _save(scores, output)
     _judge(bars, scores)
     return 0

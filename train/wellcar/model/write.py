@@ -55,7 +55,7 @@ def write_model(
         "preprocessing": task.state,
     }
     if settings["task"] and type(task).predict is not Task.predict:
-        write_mlflow_model(folder, task, folder / TASK_CODE)
+        _write_mlflow_model(folder, task)
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
 
 
@@ -73,19 +73,15 @@ def _keep_code(task: Task, folder: Path) -> str:
     return f"{TASK_CODE}/{keep_task(file, name, task.settings, task.channels, folder / TASK_CODE)}:{name}"
 
 
-def write_mlflow_model(folder: Path, task: Task, task_code: Path) -> None:
+def _write_mlflow_model(folder: Path, task: Task) -> None:
     _write_code(folder / "code")
-    pins, python = requirements(task.settings.task, task_code), platform.python_version()
+    pins, python = requirements(task.settings.task, folder / TASK_CODE), platform.python_version()
     (folder / "requirements.txt").write_text("".join(f"{pin}\n" for pin in pins))
-    _write_yaml(
-        folder / "python_env.yaml",
-        {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]},
-    )
+    python_env = {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
+    (folder / "python_env.yaml").write_text(yaml.safe_dump(python_env))
     # AzureML builds a deployment's environment from this one.
-    _write_yaml(
-        folder / "conda.yaml",
-        {"name": "model", "channels": ["conda-forge"], "dependencies": [f"python={python}", "pip", {"pip": pins}]},
-    )
+    conda = {"name": "model", "channels": ["conda-forge"], "dependencies": [f"python={python}", "pip", {"pip": pins}]}
+    (folder / "conda.yaml").write_text(yaml.safe_dump(conda))
     flavor = {
         "loader_module": "wellcar_loader",
         "code": "code",
@@ -95,7 +91,7 @@ def write_mlflow_model(folder: Path, task: Task, task_code: Path) -> None:
     description: dict[str, Any] = {"flavors": {"python_function": flavor}}
     if signature := task.signature():
         description["signature"] = {"inputs": _schema(signature[0]), "outputs": _schema(signature[1])}
-    _write_yaml(folder / MLMODEL, description)
+    (folder / MLMODEL).write_text(yaml.safe_dump(description))
 
 
 def _write_code(folder: Path) -> None:
@@ -113,7 +109,3 @@ def _schema(columns: Mapping[str, str]) -> str | None:
         raise UserError(f"The task's signature() has the type {unknown[0]!r}. Use one of {', '.join(_TYPES)}.")
     specs = [{"type": kind, "name": name, "required": True} for name, kind in columns.items()]
     return json.dumps(specs) if specs else None
-
-
-def _write_yaml(file: Path, content: Mapping[str, Any]) -> None:
-    file.write_text(yaml.safe_dump(dict(content)))

@@ -70,19 +70,14 @@ def curves(title: str, series: Mapping[str, Series], restarts: Sequence[int], st
     x = Axis(min(positions), max(1, *positions), LEFT, RIGHT, whole=True)
     low, high = min(bucket.low for bucket in buckets), max(bucket.high for bucket in buckets)
     margin = high / 20 - low / 20
-    y = (
-        Axis(0, high * 1.05, BOTTOM, TOP)
-        if from_zero and low >= 0 < high
-        else Axis(low - margin, high + margin, BOTTOM, TOP)
-    )
+    least, most = (0, high * 1.05) if from_zero and low >= 0 < high else (low - margin, high + margin)
+    y = Axis(least, most, BOTTOM, TOP)
     plot = Plot(title, "seconds" if timed else "step", x, y, restarts=[] if timed else [x(step) for step in restarts])
     for name, item in series.items():
         ordered = sorted(item.buckets, key=lambda bucket: bucket.step)
         outline = [(b.step, b.high) for b in ordered] + [(b.step, b.low) for b in reversed(ordered)]
-        points, band = (
-            " ".join(f"{x(step)},{y(value)}" for step, value in path)
-            for path in ([(b.step, b.mean) for b in ordered], outline if ordered[0].count > 1 else [])
-        )
+        points = " ".join(f"{x(b.step)},{y(b.mean)}" for b in ordered)
+        band = " ".join(f"{x(step)},{y(value)}" for step, value in outline) if ordered[0].count > 1 else ""
         few = ordered if len(ordered) <= (1 if item.scope == "step" else 40) else []
         dots = [(x(b.step), y(b.mean), f"{name} at {figure(b.step)}: {figure(b.mean)}") for b in few]
         plot.lines.append(Line(name, figure(item.last), points, band, dots, name == "batch_loss" and len(series) > 1))
@@ -113,7 +108,9 @@ def confusion(chart: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _label(value: float) -> str:
-    for size, suffix in ((1e12, ""), (1e9, "G"), (1e6, "M"), (1e4, "k")):
-        if abs(value) >= size:
-            return f"{value / (1e3 if suffix == 'k' else size):.5g}{suffix}" if suffix else f"{value:.3g}"
+    if abs(value) >= 1e12:
+        return f"{value:.3g}"
+    for least, unit, suffix in ((1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if abs(value) >= least:
+            return f"{value / unit:.5g}{suffix}"
     return f"{value:.6g}"
