@@ -80,9 +80,18 @@ def _read(folder: Path) -> Row | None:
         return None
     if not run.attempts:
         return None
-    begin, status = run.facts.begin or {}, run.attempts[-1].status or "unfinished"
-    about = (folder, status, run.attempts[0].started, run.duration, run.epochs)
-    return Row(*about, begin.get("monitor"), begin.get("mode"), run.facts.params, run.metrics)
+    begin = run.facts.begin or {}
+    return Row(
+        folder=folder,
+        status=run.attempts[-1].status or "unfinished",
+        started=run.attempts[0].started,
+        seconds=run.duration,
+        epochs=run.epochs,
+        monitor=begin.get("monitor"),
+        mode=begin.get("mode"),
+        params=run.facts.params,
+        metrics=run.metrics,
+    )
 
 
 def _check(name: str, known: set[str]) -> None:

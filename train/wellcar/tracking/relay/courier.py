@@ -134,7 +134,9 @@ class Courier:
                 self.receipt.complete_at = self.facts.offset
             self.receipt.error = _describe(self._errors[0]) if self._errors else ""
             self._save()
-            failures = 0 if not self._errors else 1 if self.receipt.sent > sent else failures + 1
+            if self.receipt.sent > sent:
+                failures = 0
+            failures = failures + 1 if self._errors else 0
             hopeless = all(map(self._is_refusal, self._errors)) or (self.later and failures >= _TRIES_LATER)
             if last and caught_up and hopeless:
                 if self._errors and self._backlog:
