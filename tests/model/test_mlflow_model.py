@@ -63,6 +63,7 @@ def test_text_from_an_mlflow_client_is_never_opened_as_a_path(tmp_path):
 def test_the_environment_files_agree_and_do_not_ask_for_wellcar(line):
     pins = (line / "requirements.txt").read_text().split()
     assert f"pyarrow=={metadata.version('pyarrow')}" in pins
+    assert {"chardet", "charset-normalizer", "scikit-learn"} & {pin.partition("==")[0] for pin in pins} == {"chardet"}
     assert not [pin for pin in pins if "wellcar" in pin or "line" in pin or "+" in pin]
     assert yaml.safe_load((line / "conda.yaml").read_text())["dependencies"][-1] == {"pip": pins}
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from wellcar.job.code import imported_names, requirement_lines
 
 # What loading and reading inputs use. The rest of wellcar's dependencies serve training alone.
-_ALWAYS = ("mlflow", "charset-normalizer", "numpy", "pandas", "pyarrow", "pydantic", "pyyaml", "scikit-learn", "torch")
-_OF_TASK = {"image": ("pillow", "timm"), "text": ("transformers",), "lm": ("peft", "transformers")}
+_ALWAYS = ("mlflow", "chardet", "numpy", "pandas", "pyarrow", "pydantic", "pyyaml", "torch")
+_OF_TASK = {"image": ("pillow", "timm"), "text": ("transformers",), "lm": ("jinja2", "peft", "transformers")}
 _DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"}
 
 
