@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import openpyxl
 import pyarrow as pa
@@ -84,6 +86,9 @@ FORMS = {
     "utf-16 without a bom": CLEAN.encode("utf-16-be"),
     "cp1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "bzip2 at level 6": bz2.compress(CLEAN.encode(), 6),
+    "xz": lzma.compress(CLEAN.encode()),
+    "utf-32": CLEAN.encode("utf-32"),
     "json lines": "".join(
         json.dumps(dict(zip(EXPECTED, row, strict=True))) + "\n" for row in zip(*EXPECTED.values(), strict=True)
     ),
@@ -120,6 +125,26 @@ def test_a_given_encoding_applies_only_to_files_that_are_not_unicode(read):
 
 def test_the_first_accent_may_come_long_after_the_start(read):
     assert read(("a,b\n" + "x,1\n" * 300_000 + "é,2\n").encode("cp1252"))["a"][-1] == "é"
+
+
+def test_a_late_word_decides_the_code_page(read):
+    assert read(("a,b\n" + "x,1\n" * 300_000 + "Москва,2\n").encode("cp1251"))["a"][-1] == "Москва"
+
+
+@pytest.mark.parametrize("word", ["España", "Genève", "Tromsø", "£5", "€12", "25°C", "m²", "it’s"])
+def test_one_western_word_is_enough(read, word):
+    assert read(f"a,b\n{word},1\n".encode("cp1252"))["a"] == [word]
+
+
+def test_a_central_european_table_is_never_misread_in_silence(read, capsys):
+    read("city,n\nŁódź,1\n".encode("cp1250"))
+    assert "--encoding names another" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\xe9"), ("cp1252", b"\x81"), ("utf-16", b"\0\xdc")])
+def test_late_bytes_that_do_not_fit_are_refused_with_their_line(read, encoding, damage):
+    with pytest.raises(UserError, match=rf"t\.csv, line 400003: this is not {encoding} text.*--encoding"):
+        read(("a,b\nMüller,1\n" + "x,1\n" * 400_000).encode(encoding) + damage)
 
 
 cell = st.text('ab ,;"\né\t', max_size=6).map(lambda text: f"x{text}y")
@@ -290,6 +315,7 @@ def test_every_row_of_a_request_is_kept():
         (b"1,2", "4 columns, or 3 without"),
         (b"", "no rows"),
         (gzip.compress(b"1,2,3"), "compressed"),
+        (bz2.compress(b"1,2,3", 1), "compressed"),
         (b'[{"a":1},2]', "row 2"),
     ],
 )

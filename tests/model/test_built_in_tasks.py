@@ -118,3 +118,13 @@ def test_a_client_cannot_have_a_file_on_the_server_opened(case):
 def test_a_chat_is_one_row(case):
     chat = {"messages": [{"role": "system", "content": "so"}, {"role": "user", "content": "we saw"}]}
     assert len(ask(wellcar.load(case[1]), json.dumps(chat).encode(), "application/json")) == 1
+
+
+def test_predict_reads_a_text_file_in_the_encoding_given_to_it_and_not_in_trainings(tmp_path, capsys):
+    pd.DataFrame(reviews(24), columns=["review", "mood"]).to_csv(data := tmp_path / "data.csv", index=False)
+    base = str(tiny_encoder(tmp_path / "base"))
+    model = save_untrained("text", tmp_path, data, target="mood", model=base, encoding="cp1251")
+    for word, encoding, flags in (("Łódź", "cp1250", ["--encoding", "cp1250"]), ("Müller", "cp1252", [])):
+        (tmp_path / "a.txt").write_text(f"{word}\n", encoding)
+        run(capsys, "predict", model, tmp_path / "a.txt", "--keep", "review", "--output", tmp_path / "p.csv", *flags)
+        assert pd.read_csv(tmp_path / "p.csv")["review"].tolist() == [word]

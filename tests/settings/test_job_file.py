@@ -17,6 +17,9 @@ RESAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a bom": CLEAN.encode("utf-16-le"),
     "windows": CLEAN.encode("cp1252"),
+    "ctrl-z and padding": CLEAN.encode() + b"\x1a\0\0",
+    "windows with ctrl-z": CLEAN.encode("cp1252") + b"\x1a",
+    "windows with no-break spaces": CLEAN.replace("\n  ", "\n\xa0\xa0").encode("cp1252"),
     "tabs at line ends": CLEAN.replace("\n", "\t\n").encode(),
     "no-break spaces": CLEAN.replace("\n  ", "\n\xa0\xa0").encode(),
     "no-break spaces after names": CLEAN.replace(": ", ":\xa0").encode(),
@@ -37,6 +40,13 @@ def test_a_job_file_reads_the_same_however_it_was_saved(tmp_path, form):
     settings = validate(Settings, file.values)
     assert (settings.target, settings.lr, settings.run_name, settings.compile) == ("größe", 1e-4, "1.10", True)
     assert file.channels == {"train": str(tmp_path / "data/a.csv")}
+
+
+def test_a_guess_that_is_not_unicode_is_said_once(tmp_path, capsys):
+    load(tmp_path, RESAVED["utf-16"])
+    for _ in range(2):
+        load(tmp_path, "target: Łódź\n".encode("cp1250"))
+    assert capsys.readouterr().err.count("job.yaml is not UTF-8: reading it as") == 1
 
 
 def test_a_plain_file_of_settings_has_paths_relative_to_itself(tmp_path):

@@ -107,12 +107,17 @@ def test_a_setting_that_only_one_task_has_decides(tmp_path):
     assert detect(tmp_path, target="stars", text_columns="review") == "text"
 
 
+def test_the_given_encoding_counts(tmp_path):
+    (tmp_path / "a.csv").write_text(lines("text,Łódź\n", "{text},{label}"), "cp1250")
+    assert detect(tmp_path, target="Łódź", encoding="cp1250") == "text"
+
+
 def test_an_ordinary_table_is_told_without_heavy_imports(tmp_path):
     (tmp_path / "a.csv").write_text(lines("", "{n}, Never married, Sales, White, Male, {label}"))
     code = (
         "import sys, pathlib; from wellcar.tasks import detect, catalogue;"
         "print(detect.detect_task(detect.Channel('train', pathlib.Path(sys.argv[1])), {}));"
         "[catalogue.settings_class(name) for name in ('image', 'text', 'lm')];"
-        "print(sys.modules.keys() & {'torch', 'pyarrow', 'numpy'})"
+        "print(sys.modules.keys() & {'torch', 'pyarrow', 'numpy', 'chardet'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).split() == ["tabular", "set()"]

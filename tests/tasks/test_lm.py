@@ -1,5 +1,6 @@
 """Corpora, packing, the loss and the export of a language model, in this process."""
 
+import bz2
 import json
 import math
 
@@ -195,6 +196,20 @@ def test_an_answer_depends_on_neither_the_form_nor_the_neighbours_of_its_prompt(
 def test_records_are_read_whatever_the_files_name_and_the_columns_case(tmp_path, decoder, name, content):
     (tmp_path / name).write_text(content)
     assert learned_text(lm_task(tmp_path, tmp_path / name, decoder), decoder) == " fine<end>"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.txt.bz2", "Łódź\n"), ("a.jsonl", '{"text": "Łódź\\n"}'), ("a.csv", "text\nŁódź\n")]
+)
+def test_a_corpus_is_read_in_the_given_encoding(tmp_path, decoder, name, content):
+    tokens = []
+    for encoding, values in (("utf-8", {}), ("cp1250", {"encoding": "cp1250"})):
+        (file := tmp_path / encoding / name).parent.mkdir()
+        file.write_bytes(bz2.compress(content.encode(encoding), 6) if "bz2" in name else content.encode(encoding))
+        task = lm_task(file.parent, file, decoder, **values)
+        tokens.append(task.collate([task.datasets()["train"][0]])["input_ids"].tolist())
+        assert next(task.read(file))[0][0].as_py().strip() == "Łódź"
+    assert tokens[0] == tokens[1]
 
 
 def test_a_warm_start_follows_a_new_length_new_chats_and_a_new_rank(tmp_path, decoder):

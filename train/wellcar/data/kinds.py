@@ -1,9 +1,13 @@
-"""What a file's name says: its kind, and the split that it belongs to. This imports nothing heavy."""
+"""What a file's name or first bytes say: its kind, and the split that it belongs to. This imports nothing heavy."""
 
+import bz2
+import gzip
+import lzma
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, Any, TypeVar
 
 from wellcar.base.errors import UserError
 from wellcar.data.notices import notice
@@ -12,15 +16,29 @@ from wellcar.job.channel import Channel
 # Pillow cannot read HEIC. It counts as an image so that such a file is named, and not passed over.
 IMAGE_NAME = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[pgb]m|hei[cf])(?![.\w])")
 _ARRAY_NAME = re.compile(r"(?i)(\.np[yz]|[-.]idx\d(-\w+)?(\.gz)?)$")
-_TEXT_NAME = re.compile(r"(?i)\.(txt|text|md|rst)(\.gz)?$")
+_TEXT_NAME = re.compile(r"(?i)\.(txt|text|md|rst)(\.gz|\.bz2|\.xz)?$")
 _NOTE_NAME = re.compile(r"(?i)(readme|licen[cs]e|mltable)(\..*)?")
 _PARTS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
 }
+ZIP, PARQUET, ZSTD = b"PK\x03\x04", b"PAR1", b"\x28\xb5\x2f\xfd"
+UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
+}
+UNPACK_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 T = TypeVar("T")
+
+
+def unpacked(stream: IO[bytes]) -> IO[bytes]:
+    """The content of a stream, compressed or not. Names don't tell: browsers unpack a download and keep its name."""
+    start = stream.read(8)
+    stream.seek(0)
+    return next((unpack(stream) for magic, unpack in UNPACKERS.items() if start.startswith(magic)), stream)
 
 
 def is_image(path: Path) -> bool:

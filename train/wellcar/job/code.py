@@ -12,6 +12,7 @@ from pathlib import Path
 
 from wellcar.base import console, secrets
 from wellcar.base.errors import UserError
+from wellcar.base.text import skim
 from wellcar.job.channel import Channel
 from wellcar.settings.job_file import SECTIONS
 from wellcar.settings.schema import LaunchSettings
@@ -150,10 +151,7 @@ def requirement_lines(file: Path, seen: frozenset[Path] = frozenset()) -> list[s
     """A requirements file's lines, with those of the files that it includes."""
     if file.resolve() in seen or not os.path.isfile(file):
         return []
-    data = file.read_bytes()
-    # PowerShell's `pip freeze >` writes UTF-16.
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    lines = [line.strip() for line in text.splitlines()]
+    lines = [line.strip() for line in skim(file.read_bytes()).splitlines()]
     included = (match[1] for line in lines if (match := re.match(r"(?:-r|--requirement)[ =]*(\S+)", line)))
     return lines + [
         line for name in included for line in requirement_lines(file.parent / name, seen | {file.resolve()})

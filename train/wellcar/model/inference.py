@@ -28,6 +28,9 @@ def check_predicts(model: Restored) -> None:
 
 
 def read_inputs(model: Restored, path: Path) -> Iterator[pa.Table]:
+    if model.built_in:
+        # The saved encoding was that of the training files.
+        model.task.settings = model.task.settings.model_copy(update={"encoding": model.reading.encoding})
     if (own := model.task.read(path)) is not None:
         return own
     return read_table(path, columns=model.columns or None, target=model.target, settings=model.reading)

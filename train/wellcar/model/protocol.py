@@ -10,7 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from wellcar.base.errors import UserError
+from wellcar.base.text import decode, find_encoding
+from wellcar.data.kinds import PARQUET, UNPACKERS, ZIP, ZSTD
 from wellcar.data.tables.reader import read_body
+from wellcar.data.tables.records import REQUEST_KEYS
 from wellcar.model.inference import given_rows, predict_rows
 from wellcar.model.output import json_rows, write_csv
 from wellcar.model.restore import Restored
@@ -26,10 +29,8 @@ _SPELLINGS = {
 }
 # What curl and SageMaker's Predictor send when they are not told.
 _UNTOLD = ("", "application/x-www-form-urlencoded", "application/octet-stream")
-# The keys under which TensorFlow Serving's, Hugging Face's and MLflow's clients put their rows.
-_ENVELOPES = ("instances", "inputs", "dataframe_records", "dataframe_split")
 # A small gzip or zip can hold any amount, which the limit on a request's size would not see.
-_PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"BZh9", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
+_PACKED = (*UNPACKERS, ZIP, PARQUET, ZSTD)
 
 
 class Refusal(UserError):
@@ -92,16 +93,10 @@ def _rows(model: Restored, kind: str, body: bytes, content_type: str) -> pa.Tabl
         return read_body(body, content_type, columns=model.columns or None, target=model.target)
     if kind == IMAGE:
         return given_rows(model, [body])
+    text = decode(body, find_encoding(body, "UTF-8"), "The request", "Encode it as UTF-8.")
     if kind == TEXT:
-        return given_rows(model, _lines(_text(body)))
-    return _decoded(given_rows(model, _json_rows(_text(body), kind, model.inputs)), model.inputs)
-
-
-def _text(body: bytes) -> str:
-    try:
-        return body.decode(json.detect_encoding(body))
-    except UnicodeDecodeError as error:
-        raise UserError(f"The request is not UTF-8, from byte {error.start} on. Encode it as UTF-8.") from None
+        return given_rows(model, _lines(text))
+    return _decoded(given_rows(model, _json_rows(text, kind, model.inputs)), model.inputs)
 
 
 def _lines(text: str) -> list[str]:
@@ -113,7 +108,7 @@ def _json_rows(text: str, kind: str, inputs: Mapping[str, str]) -> Any:
     if kind == JSON_LINES:
         return [_parse(line, number) for number, line in enumerate(_lines(text), 1) if line.strip()]
     rows = _parse(text, 1)
-    if isinstance(rows, dict) and len(rows) == 1 and (key := next(iter(rows))) in _ENVELOPES and key not in inputs:
+    if isinstance(rows, dict) and len(rows) == 1 and (key := next(iter(rows))) in REQUEST_KEYS and key not in inputs:
         rows = rows[key]
         if key == "dataframe_split":
             try:

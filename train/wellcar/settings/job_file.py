@@ -1,6 +1,6 @@
 """Read a job file, or a plain file of settings, in YAML or JSON."""
 
-import codecs
+import functools
 import json
 import os
 import re
@@ -11,7 +11,9 @@ from typing import Any
 
 import yaml
 
+from wellcar.base.console import warn
 from wellcar.base.errors import UserError
+from wellcar.base.text import decode, find_encoding
 from wellcar.settings.values import canonical
 
 MAX_BYTES = 1 << 20
@@ -22,6 +24,7 @@ PATH_SETTINGS = (
     *("train", "validation", "test", "output_dir", "model_dir", "checkpoint_dir"),
     *("script", "source_dir", "init_from", "resume_from"),
 )
+_warn_once = functools.cache(warn)  # A command may read its job file several times.
 
 
 @dataclass(frozen=True)
@@ -106,19 +109,12 @@ def _read_text(path: Path) -> str:
         raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a config file. Pass data as a channel.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    text = text.rstrip("\x1a\0")
+    encoding = find_encoding(data)
+    text = decode(data, encoding, str(path), "Save it as UTF-8.").rstrip("\x1a\0")
     if bad := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffd-\uffff]", text):
         raise UserError(f"{path}, line {text.count(chr(10), 0, bad.start()) + 1}: this is not text. Save it as UTF-8.")
+    if not encoding.startswith("utf"):
+        _warn_once(f"{path} is not UTF-8: reading it as {encoding}. If that is wrong, save it as UTF-8.")
     # Editors leave tabs at line ends, and web pages put no-break spaces in the indent and after a name.
     text = re.sub(r"(?m)^([ \xa0]*[\w-]+:)\xa0+", r"\1 ", text)
     return re.sub(r"(?m)^[ \xa0]+", lambda m: " " * len(m[0]), re.sub(r"(?m)[ \t]+(?=\r?$)", "", text))

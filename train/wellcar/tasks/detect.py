@@ -4,19 +4,20 @@ It looks at file names and the start of one file, and answers `tabular` whenever
 """
 
 import contextlib
-import gzip
 import re
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from wellcar.base.errors import UserError
-from wellcar.data.kinds import IMAGE_NAME, is_array_file, is_image, is_note, is_plain_text
+from wellcar.base.text import skim
+from wellcar.data import kinds
 from wellcar.data.notices import unsaid
+from wellcar.data.tables.settings import TableSettings
 from wellcar.data.text.prose import count_words, is_prose
 from wellcar.job.channel import Channel
+from wellcar.settings.values import validate
 
 _TELLING_SETTINGS = {
     "image": ("image_size", "image_column", "augment"),
@@ -27,6 +28,7 @@ _CHAT_KEYS = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"instr
 _DOCUMENT_KEYS = {"text", "id", "url", "title", "source", "meta", "metadata", "timestamp"}
 _ID = re.compile(r"(?i)(.*[ _-])?(id|idx|index|uuid|url)|unnamed.*|(?-i:.*[a-z]I[dD])")
 _MOST_COLUMNS = 8
+_SAMPLE = 1 << 15
 
 
 def detect_task(train: Channel, values: Mapping[str, Any]) -> str:
@@ -36,39 +38,38 @@ def detect_task(train: Channel, values: Mapping[str, Any]) -> str:
             return task
     target = None if values.get("target") in (None, "None", "null") else str(values["target"]).strip('"')
     # Whatever is wrong with the data, the task's own reader says it better.
-    with contextlib.suppress(UserError, OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile):
-        files = [file for file in train.files() if not is_note(file)] or train.files()
-        if 2 * sum(is_image(file) or is_array_file(file) for file in files) > len(files):
+    with contextlib.suppress(UserError, ValueError, zipfile.BadZipFile, *kinds.UNPACK_ERRORS):
+        files = [file for file in train.files() if not kinds.is_note(file)] or train.files()
+        if 2 * sum(kinds.is_image(file) or kinds.is_array_file(file) for file in files) > len(files):
             return "image"
         if files:
-            documents = target is None and all(map(is_plain_text, files))
-            return _from_file(max(files[:100], key=lambda file: file.stat().st_size), target, documents)
+            documents = target is None and all(map(kinds.is_plain_text, files))
+            reading = validate(TableSettings, {"encoding": values.get("encoding")})
+            return _from_file(max(files[:100], key=lambda file: file.stat().st_size), target, documents, reading)
     return "tabular"
 
 
-def _from_file(file: Path, target: str | None, documents: bool) -> str:
-    start = _start(file)
+def _from_file(file: Path, target: str | None, documents: bool, reading: TableSettings) -> str:
+    start = _start(file, reading.encoding)
     lines = [line for line in start.splitlines() if line.strip()]
     wordy = 4 * sum(count_words(field) >= 4 for field in re.split(r"[,;|\t\n]", start)) > len(lines)
     if documents and not start.lstrip().startswith(('{"', "[{")) and _is_document(lines):
         return "lm"
     # Loading the table reader takes longer than all the rest, and most tables can be told without it.
-    if start.startswith("PAR1") or start.lstrip().startswith(("{", "[")) or wordy or IMAGE_NAME.search(start):
-        return _from_table(file, target)
+    if start.startswith("PAR1") or start.lstrip().startswith(("{", "[")) or wordy or kinds.IMAGE_NAME.search(start):
+        return _from_table(file, target, reading)
     return "tabular"
 
 
-def _start(file: Path) -> str:
-    with file.open("rb") as stream:
-        data = stream.read(1 << 15)
-    if data.startswith(b"\x1f\x8b"):
-        with gzip.open(file) as unpacked:
-            data = unpacked.read(1 << 15)
-    elif data.startswith(b"PK\x03\x04"):
-        with zipfile.ZipFile(file) as book:
+def _start(file: Path, encoding: str | None) -> str:
+    with file.open("rb") as raw:
+        stream = kinds.unpacked(raw)
+        data = stream.read(_SAMPLE)
+        if data.startswith(kinds.ZIP):
+            book = zipfile.ZipFile(stream)
             parts = [name for name in ("xl/sharedStrings.xml", "xl/worksheets/sheet1.xml") if name in book.namelist()]
-            data = re.sub(rb"(<[^>]*>)+", b"\n", book.open(parts[0]).read(1 << 15)) if parts else b""
-    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace")
+            return skim(re.sub(rb"(<[^>]*>)+", b"\n", book.open(parts[0]).read(_SAMPLE)), "utf-8") if parts else ""
+        return "PAR1" if data.startswith(kinds.PARQUET) else skim(data + stream.readline(_SAMPLE), encoding)[:_SAMPLE]
 
 
 def _is_document(lines: Sequence[str]) -> bool:
@@ -83,13 +84,13 @@ def _is_document(lines: Sequence[str]) -> bool:
     return not tabbed and not any(each[-1] and each.count(each[-1]) >= 0.9 * len(each) for each in counts)
 
 
-def _from_table(file: Path, target: str | None) -> str:
+def _from_table(file: Path, target: str | None, reading: TableSettings) -> str:
     from wellcar.data.tables.cells import as_text
     from wellcar.data.tables.names import find_target
     from wellcar.data.tables.reader import read_table
 
     with unsaid():
-        table = next(read_table(file, target=target))
+        table = next(read_table(file, target=target, settings=reading))
         names = set(table.column_names)
         keys = {name.lower() for name in names}
         if target is None and (any(chat <= keys for chat in _CHAT_KEYS) or {"text"} <= keys <= _DOCUMENT_KEYS):
@@ -105,7 +106,7 @@ def _from_table(file: Path, target: str | None) -> str:
 
 
 def _names_images(cells: Sequence[str | None], folder: Path) -> bool:
-    paths = [folder / cell.replace("\\", "/") for cell in cells[:5] if cell and IMAGE_NAME.search(cell)]
+    paths = [folder / cell.replace("\\", "/") for cell in cells[:5] if cell and kinds.IMAGE_NAME.search(cell)]
     return any(path.is_file() for path in paths)
 
 

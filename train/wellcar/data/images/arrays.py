@@ -1,20 +1,18 @@
 """Read images that are stored as arrays: NPZ and NPY files, and the IDX files of MNIST and its relatives."""
 
 import contextlib
-import gzip
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 import numpy.typing as npt
 
 from wellcar.base.errors import UserError
-from wellcar.data.kinds import own_part
+from wellcar.data.kinds import UNPACK_ERRORS, own_part, unpacked
 from wellcar.job.channel import Channel
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -41,7 +39,7 @@ class Stored:
                     return np.asarray(archive[self.key])
             if self.file.suffix.lower() == ".npy":
                 return np.asarray(np.load(self.file, mmap_mode="r"))
-            with _open_idx(self.file) as file:
+            with self.file.open("rb") as raw, unpacked(raw) as file:
                 dtype, shape = _idx_header(file)
                 return np.frombuffer(file.read(), dtype).reshape(shape)
 
@@ -105,7 +103,7 @@ def _arrays_in(path: Path) -> list[Stored]:
                 return [Stored(path, name.removesuffix(".npy"), _npy_shape(archive.open(name))) for name in names]
         if path.suffix.lower() == ".npy":
             return [Stored(path, "", _npy_shape(path.open("rb")))]
-        with _open_idx(path) as file:
+        with path.open("rb") as raw, unpacked(raw) as file:
             return [Stored(path, "", _idx_header(file)[1])]
 
 
@@ -113,13 +111,6 @@ def _npy_shape(file: IO[bytes]) -> tuple[int, ...]:
     with file:
         old = np.lib.format.read_magic(file) == (1, 0)
         return tuple((np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)[0])
-
-
-def _open_idx(path: Path) -> IO[bytes]:
-    # Browsers unpack a download and keep its name.
-    with path.open("rb") as file:
-        packed = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
 
 
 def _idx_header(file: IO[bytes]) -> tuple[str, tuple[int, ...]]:
@@ -133,7 +124,7 @@ def _idx_header(file: IO[bytes]) -> tuple[str, tuple[int, ...]]:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, EOFError, struct.error, zipfile.BadZipFile, zlib.error) as error:
+    except (*UNPACK_ERRORS, ValueError, struct.error, zipfile.BadZipFile) as error:
         if "object" in str(error).lower():
             raise UserError(f"{path} holds Python objects, which are not safe to load. Save numbers or text.") from None
         raise UserError(f"Cannot read {path}: {error}. It may be cut short: copy or save it again.") from None

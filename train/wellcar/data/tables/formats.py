@@ -1,18 +1,15 @@
 """Open one table file, by what is in it rather than by its name."""
 
-import bz2
-import gzip
-import lzma
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
 
 from wellcar.base.errors import UserError
+from wellcar.data.kinds import PARQUET, UNPACK_ERRORS, ZIP, ZSTD, unpacked
 from wellcar.data.tables.delimited import read_delimited
 from wellcar.data.tables.layout import Hints
 from wellcar.data.tables.names import tidy_names
@@ -22,18 +19,13 @@ from wellcar.data.tables.workbook import read_workbook
 from wellcar.data.text.decoding import Lines
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as xlsx or CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    ZSTD: "compressed with zstd. Unpack it, or use gzip",
     b"\x93NUMPY": "a NumPy array, not a table. Save it as CSV or Parquet",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run: git lfs pull",
 }
-_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException, SyntaxError)
+_DAMAGE = (*UNPACK_ERRORS, zipfile.BadZipFile, pa.ArrowException, SyntaxError)
 
 
 def suffix(name: str) -> str:
@@ -44,32 +36,23 @@ def suffix(name: str) -> str:
 
 def read_stream(stream: IO[bytes], file: str, extension: str, hints: Hints) -> Iterator[pa.Table]:
     try:
-        start = _start(stream)
-        for magic, unpack in _COMPRESSED.items():
-            if start.startswith(magic):
-                stream = unpack(stream)
-                start = _start(stream)
-                break
+        stream = unpacked(stream)
+        start = stream.read(512)
+        stream.seek(0)
         for magic, what in _REFUSED.items():
             if start.startswith(magic):
                 raise UserError(f"{file} is {what}.")
         if start[257:262] == b"ustar":
             raise UserError(f"{file} is a tar archive. Unpack it, and give the table or its folder.")
-        if start.startswith(b"PAR1\x15") or (extension == ".parquet" and start):
+        if start.startswith(PARQUET + b"\x15") or (extension == ".parquet" and start):
             yield from _read_parquet(stream, file)
-        elif start.startswith(b"PK\x03\x04"):
+        elif start.startswith(ZIP):
             yield from read_workbook(stream, file, hints)
         else:
             is_json = extension in JSON_SUFFIXES or start.lstrip(b"\xef\xbb\xbf \r\n").startswith((b'{"', b'[{"'))
             yield from (read_json if is_json else read_delimited)(Lines(stream, file, hints.settings.encoding), hints)
     except _DAMAGE as error:
         raise UserError(f"Cannot read {file}: {str(error).rstrip('.')}. Is it damaged, or cut short?") from None
-
-
-def _start(stream: IO[bytes]) -> bytes:
-    start = stream.read(512)
-    stream.seek(0)
-    return start
 
 
 def _read_parquet(stream: IO[bytes], file: str) -> Iterator[pa.Table]:

@@ -1,6 +1,5 @@
 """Match column names, whatever their letter case and spacing."""
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -8,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 
 from wellcar.base.console import say
-from wellcar.base.errors import UserError
+from wellcar.base.errors import UserError, did_you_mean
 from wellcar.data.tables.origin import origin
 
 MAX_COLUMNS = 50_000
@@ -69,9 +68,8 @@ def find_column(names: Sequence[str], wanted: str, setting: str = "target") -> s
             f"Setting {setting} is {wanted!r}, but the data has no header, and its columns are 0 to {len(names) - 1}. "
             "Give one of those, or --header true if the first line does hold names."
         )
-    nearest = "".join(f" Did you mean {word!r}?" for word in difflib.get_close_matches(wanted, names, n=1))
     raise UserError(
-        f"Setting {setting} is {wanted!r}, but the data has no such column.{nearest} "
+        f"Setting {setting} is {wanted!r}, but the data has no such column.{did_you_mean(wanted, names)} "
         f"Its columns are {listing(names, 40)}."
     )
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wellcar.base.errors import UserError
-from wellcar.data.kinds import is_note, own_files
+from wellcar.data.kinds import UNPACKERS, ZIP, is_note, own_files
 from wellcar.data.notices import notice
 from wellcar.data.tables.cells import as_text, find_decimal, flags
 from wellcar.data.tables.dates import find_day_first
@@ -79,7 +79,7 @@ def read_body(
     except ValueError:
         raise UserError(f"The request's charset is unknown: {content_type[:100]!r}. Send UTF-8.") from None
     # A few kilobytes can unpack to gigabytes.
-    if data.startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"PK\x03\x04")):
+    if data.startswith((*UNPACKERS, ZIP)):
         raise UserError("The request is compressed. Send plain CSV, JSON or JSON Lines.")
     hints = Hints(settings, columns, target, request=True)
     stream = read_stream(io.BytesIO(data), "The request", ".json" if "json" in kind else "", hints)

@@ -15,7 +15,9 @@ from wellcar.data.text.decoding import Lines
 
 _BATCH_CHARACTERS = 4 << 20
 _MAX_DOCUMENT = 256 << 20
-_ENVELOPES = ("instances", "inputs", "dataframe_records", "dataframe_split", "data", "records", "rows", "features")
+# The keys under which TensorFlow Serving's, Hugging Face's and MLflow's clients put their rows.
+REQUEST_KEYS = ("instances", "inputs", "dataframe_records", "dataframe_split")
+_ENVELOPES = (*REQUEST_KEYS, "data", "records", "rows", "features")
 
 
 def read_json(lines: Lines, hints: Hints) -> Iterator[pa.Table]:

@@ -1,9 +1,7 @@
 """Read a corpus a little at a time: plain text files, and records in JSON Lines or any table."""
 
 import contextlib
-import gzip
 import json
-import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from wellcar.base.errors import UserError
-from wellcar.data.kinds import is_note, own_files
+from wellcar.data.kinds import UNPACK_ERRORS, is_note, own_files, unpacked
 from wellcar.data.tables.formats import JSON_SUFFIXES, suffix
 from wellcar.data.tables.names import align
 from wellcar.data.tables.origin import place
@@ -30,15 +28,15 @@ def corpus_files(channel: Channel) -> list[Path]:
     return own_files(channel, [file for file in files if not is_note(file)] or files)
 
 
-def holds_records(file: Path) -> bool:
+def holds_records(file: Path, encoding: str | None) -> bool:
     """JSON Lines are often saved as `.txt`, or by Spark with no extension. As a document, they would teach JSON."""
     if is_table(file):
         return True
-    with _lines(file, None) as lines:
+    with _lines(file, encoding) as lines:
         return lines.read(1).lstrip().startswith('{"')
 
 
-def text_chunks(file: Path, encoding: str | None = None) -> Iterator[str]:
+def text_chunks(file: Path, encoding: str | None) -> Iterator[str]:
     """The file's text, cut where a tokenizer would cut it anyway: before a space that follows a word."""
     with _lines(file, encoding) as lines:
         rest = ""
@@ -53,7 +51,7 @@ def text_chunks(file: Path, encoding: str | None = None) -> Iterator[str]:
             yield rest
 
 
-def records(file: Path, encoding: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+def records(file: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record, with its place for messages. The table reader would trim JSON's text, whose spaces matter here."""
     if is_table(file) and suffix(file.name) not in JSON_SUFFIXES:
         for batch in read_table(file, settings=TableSettings(header=True, encoding=encoding)):
@@ -66,10 +64,10 @@ def records(file: Path, encoding: str | None = None) -> Iterator[tuple[str, dict
             yield where, record
 
 
-def line_tables(files: Sequence[Path], column: str) -> Iterator[pa.Table]:
+def line_tables(files: Sequence[Path], column: str, encoding: str | None) -> Iterator[pa.Table]:
     """A row for each line of plain text."""
     for file in files:
-        with _lines(file, None) as lines:
+        with _lines(file, encoding) as lines:
             while some := [line.removesuffix("\n") for line in islice(lines, 1024)]:
                 yield pa.table({column: some})
 
@@ -101,8 +99,6 @@ def _json_values(lines: Lines) -> Iterator[tuple[str, Any]]:
 def _lines(file: Path, encoding: str | None) -> Iterator[Lines]:
     try:
         with file.open("rb") as stream:
-            packed = stream.peek(2).startswith(b"\x1f\x8b")
-            source: Any = gzip.open(stream) if packed else stream  # noqa: SIM115
-            yield Lines(source, str(file), encoding)
-    except (OSError, EOFError, zlib.error) as error:
+            yield Lines(unpacked(stream), str(file), encoding)
+    except UNPACK_ERRORS as error:
         raise UserError(f"Cannot read {file}: {error}. Is it damaged, or cut short?") from None

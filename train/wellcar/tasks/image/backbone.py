@@ -1,13 +1,12 @@
 """Any timm model: by its name, from the hub, or from a folder."""
 
-import difflib
 import json
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from wellcar.base.errors import UserError, require
+from wellcar.base.errors import UserError, did_you_mean, require
 from wellcar.engine.task import Task
 from wellcar.tasks.pretrained import local_model, unloadable
 
@@ -17,9 +16,8 @@ def describe(task: Task, name: str) -> dict[str, Any]:
     timm = require("timm", "image")
     found = source(task, name)
     if ":" not in found and not timm.is_model(found):
-        nearest = difflib.get_close_matches(name, timm.list_models(), n=1)
-        advice = f"Did you mean {nearest[0]!r}?" if nearest else "Give `cnn`, a timm name, a folder or a channel."
-        raise UserError(f"timm has no model named {name!r}. {advice}")
+        advice = did_you_mean(name, timm.list_models()) or " Give `cnn`, a timm name, a folder or a channel."
+        raise UserError(f"timm has no model named {name!r}.{advice}")
     try:
         config, architecture, arguments = _configuration(timm, found)
     except KeyError:

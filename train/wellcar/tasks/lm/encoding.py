@@ -31,19 +31,19 @@ class Passage:
     continued: bool = False
 
 
-def starts_with_chat(channel: Channel) -> bool:
-    for file in filter(holds_records, corpus_files(channel)):
-        for _, record in records(file):
+def starts_with_chat(channel: Channel, encoding: str | None) -> bool:
+    for file in corpus_files(channel):
+        for _, record in records(file, encoding) if holds_records(file, encoding) else ():
             return bool(record.keys() & {"messages", "conversations", "instruction"}) or isinstance(
                 record.get("prompt"), list
             )
     return False
 
 
-def encode(channel: Channel, tokenizer: Any, length: int) -> Iterator[Tokens]:
+def encode(channel: Channel, tokenizer: Any, length: int, encoding: str | None) -> Iterator[Tokens]:
     """Each document, cut into sequences of at most `length` tokens. Those with nothing to predict are left out."""
     rest, split = np.zeros(0, np.int64), 0
-    for passage, tokens in _tokenized(_passages(channel, tokenizer), tokenizer):
+    for passage, tokens in _tokenized(_passages(channel, tokenizer, encoding), tokenizer):
         tokens = np.concatenate([rest, tokens])
         split += passage.learned is not None and len(tokens) > length
         end = len(tokens) - len(tokens) % length if passage.continued else len(tokens)
@@ -83,16 +83,16 @@ def _overlap(offsets: Sequence[Span], spans: Iterable[Span]) -> Any:
     return np.any([(ends > start) & (starts < end) for start, end in spans], axis=0)
 
 
-def _passages(channel: Channel, tokenizer: Any) -> Iterator[Passage]:
+def _passages(channel: Channel, tokenizer: Any, encoding: str | None) -> Iterator[Passage]:
     for file in corpus_files(channel):
-        if not holds_records(file):
+        if not holds_records(file, encoding):
             number = -1
-            for number, chunk in enumerate(text_chunks(file)):
+            for number, chunk in enumerate(text_chunks(file, encoding)):
                 yield Passage(chunk, opens=not number, closes=False, continued=True)
             if number >= 0:
                 yield Passage("", opens=False)
             continue
-        for where, record in records(file):
+        for where, record in records(file, encoding):
             try:
                 passage = _passage(record, tokenizer)
                 passage.text.encode()

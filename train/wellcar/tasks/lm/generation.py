@@ -19,13 +19,13 @@ from wellcar.tasks.lm.encoding import start_tokens
 _BATCH = 8
 
 
-def read_prompts(path: Path) -> Iterator[pa.Table]:
+def read_prompts(path: Path, encoding: str | None) -> Iterator[pa.Table]:
     """A row for each record, or for each line of plain text. Lists and numbers become JSON text."""
     for file in corpus_files(Channel("input", path)):
-        if not holds_records(file):
-            yield from line_tables([file], "prompt")
+        if not holds_records(file, encoding):
+            yield from line_tables([file], "prompt", encoding)
             continue
-        rows = (record for _, record in records(file))
+        rows = (record for _, record in records(file, encoding))
         while some := list(islice(rows, 256)):
             names = dict.fromkeys(name for record in some for name in record)
             yield pa.table({name: pa.array([_cell(row.get(name)) for row in some], pa.string()) for name in names})

@@ -2,10 +2,11 @@
 
 from pydantic import Field, model_validator
 
+from wellcar.data.tables.settings import EncodingSettings
 from wellcar.settings.schema import Settings
 
 
-class LanguageModelSettings(Settings):
+class LanguageModelSettings(EncodingSettings, Settings):
     model: str = Field(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         description="A Hugging Face causal language model: its name on the hub, a folder, an archive or a channel.",

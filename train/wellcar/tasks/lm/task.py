@@ -47,7 +47,7 @@ class LanguageModelTask(huggingface.TokenizingTask):
         length = self.token_limit(1024)
         how = f"LoRA of rank {self.settings.lora_rank}" if self.settings.lora_rank else "all its weights"
         say(f"Tuning {self.settings.model} ({how}) on up to {length:,} tokens a row. See --model and --lora_rank.")
-        return {"max_length": length, "data": {"chat": starts_with_chat(train)}}
+        return {"max_length": length, "data": {"chat": starts_with_chat(train, self.settings.encoding)}}
 
     def defaults(self) -> dict[str, Any]:
         return {
@@ -133,7 +133,7 @@ class LanguageModelTask(huggingface.TokenizingTask):
         return {"prompt": "any"}, {"prediction": "string"}
 
     def read(self, path: Path) -> Iterator[pa.Table]:
-        return generation.read_prompts(path)
+        return generation.read_prompts(path, self.settings.encoding)
 
     def predict(self, model: Any, rows: pa.Table) -> list[str]:
         rows, positions = align(rows, ["prompt", "text", "messages"]), huggingface.positions(model.config)
@@ -152,7 +152,7 @@ class LanguageModelTask(huggingface.TokenizingTask):
     def _sequences(self, channel: Channel) -> Sequences:
         sequences = Sequences(self.scratch / "lm" / channel.name)
         if not sequences.written():
-            sequences.write(encode(channel, self.tokenizer, self.max_length))
+            sequences.write(encode(channel, self.tokenizer, self.max_length, self.settings.encoding))
         if not len(sequences):
             raise UserError(f"Channel {channel.name} holds no text to learn from: {channel.path}.")
         say(f"Channel {channel.name}: {sequences.lengths().sum():,} tokens in {len(sequences):,} sequences.")

@@ -128,7 +128,8 @@ class TextTask(ClassifierTask, huggingface.TokenizingTask):
 
     def read(self, path: Path) -> Iterator[pa.Table] | None:
         files, names = Channel("input", path).files(), self.state["text_columns"]
-        return line_tables(files, names[0]) if len(names) == 1 and all(map(is_plain_text, files)) else None
+        plain = len(names) == 1 and all(map(is_plain_text, files))
+        return line_tables(files, names[0], self.settings.encoding) if plain else None
 
     def predict(self, model: nn.Module, rows: pa.Table) -> dict[str, Any]:
         names, device = self.state["text_columns"], next(model.parameters()).device
