@@ -143,8 +143,8 @@ def test_a_central_european_table_is_never_misread_in_silence(read, capsys):
 
 @pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\xe9"), ("cp1252", b"\x81"), ("utf-16", b"\0\xdc")])
 def test_late_bytes_that_do_not_fit_are_refused_with_their_line(read, encoding, damage):
-    with pytest.raises(UserError, match=rf"t\.csv, line 400003: this is not {encoding} text.*--encoding"):
-        read(("a,b\nMüller,1\n" + "x,1\n" * 400_000).encode(encoding) + damage)
+    with pytest.raises(UserError, match=rf"t\.csv, line 400006: this is not {encoding} text.*--encoding"):
+        read(("a,b\n" + "Müller,1\n" * 4 + "x,1\n" * 400_000).encode(encoding) + damage)
 
 
 cell = st.text('ab ,;"\né\t', max_size=6).map(lambda text: f"x{text}y")

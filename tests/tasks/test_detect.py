@@ -118,6 +118,6 @@ def test_an_ordinary_table_is_told_without_heavy_imports(tmp_path):
         "import sys, pathlib; from wellcar.tasks import detect, catalogue;"
         "print(detect.detect_task(detect.Channel('train', pathlib.Path(sys.argv[1])), {}));"
         "[catalogue.settings_class(name) for name in ('image', 'text', 'lm')];"
-        "print(sys.modules.keys() & {'torch', 'pyarrow', 'numpy', 'chardet'})"
+        "print(sys.modules.keys() & {'torch', 'pyarrow', 'numpy'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).split() == ["tabular", "set()"]

@@ -7,41 +7,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from wellcar.base.console import metric_definitions
-    from wellcar.base.errors import UserError
-    from wellcar.engine.batches.arrays import Arrays
-    from wellcar.engine.callbacks import Callback, Run
-    from wellcar.engine.task import Loss, Task
-    from wellcar.job.channel import Channel
-    from wellcar.library.trainer import Trainer
-    from wellcar.model.loading import load
-    from wellcar.settings.schema import Settings
-    from wellcar.tracking.tracker import Point, RunInfo, Tracker
-    from wellcar.tracking.user_log import log, tracked_run
-    from wellcar.tuning.callbacks import RayTuneCheckpoint, RayTuneReport
+    from wellcar.base.console import metric_definitions as metric_definitions
+    from wellcar.base.errors import UserError as UserError
+    from wellcar.engine.batches.arrays import Arrays as Arrays
+    from wellcar.engine.callbacks import Callback as Callback
+    from wellcar.engine.callbacks import Run as Run
+    from wellcar.engine.task import Loss as Loss
+    from wellcar.engine.task import Task as Task
+    from wellcar.job.channel import Channel as Channel
+    from wellcar.library.trainer import Trainer as Trainer
+    from wellcar.model.loading import load as load
+    from wellcar.settings.schema import Settings as Settings
+    from wellcar.tracking.tracker import Point as Point
+    from wellcar.tracking.tracker import RunInfo as RunInfo
+    from wellcar.tracking.tracker import Tracker as Tracker
+    from wellcar.tracking.user_log import log as log
+    from wellcar.tracking.user_log import tracked_run as tracked_run
+    from wellcar.tuning.callbacks import RayTuneCheckpoint as RayTuneCheckpoint
+    from wellcar.tuning.callbacks import RayTuneReport as RayTuneReport
 
 __version__ = "0.1.0"
-__all__ = [
-    "Arrays",
-    "Callback",
-    "Channel",
-    "Loss",
-    "Point",
-    "RayTuneCheckpoint",
-    "RayTuneReport",
-    "Run",
-    "RunInfo",
-    "Settings",
-    "Task",
-    "Tracker",
-    "Trainer",
-    "UserError",
-    "load",
-    "log",
-    "metric_definitions",
-    "tracked_run",
-]
-
 _HOMES = {
     "Arrays": "engine.batches.arrays",
     "Callback": "engine.callbacks",
@@ -62,6 +47,7 @@ _HOMES = {
     "metric_definitions": "base.console",
     "tracked_run": "tracking.user_log",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -9,9 +9,10 @@ import platform
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 _PR_SET_PDEATHSIG = 1
 # mallopt's numbers for M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. The second value is the most that glibc takes.
@@ -42,6 +43,25 @@ def kill_group(process: "subprocess.Popen[bytes]") -> None:
     # A process that is stuck in a driver or on a mount cannot be killed, and must not keep the job alive.
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(1)
+
+
+def die_with_pipe(pipe: IO[bytes]) -> None:
+    """Run on a thread of a worker. Unlike the signal that `spawn` arranges, it ends the worker's children too."""
+    os.read(pipe.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def die_with_parent(parent: int) -> None:
+    """Run on a thread of a courier. A pipe would not do, since its parent's forked data workers hold it open too."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def guarded(process: "subprocess.Popen[bytes]") -> "subprocess.Popen[bytes]":
+    """For a program that runs none of our code. A shell ends its group when the shell's input closes, or we die."""
+    guard = ["/bin/sh", "-c", f"read _; kill -s KILL -- -{process.pid} 2>/dev/null"]
+    return subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True)
 
 
 def import_quickly(*names: str) -> ModuleType:

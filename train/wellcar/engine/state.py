@@ -5,9 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
 from wellcar.engine import randomness
 from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best
@@ -36,6 +33,7 @@ class TrainingState:
     ) -> None:
         self.stepper, self.batches, self.meter, self.best, self.callbacks = stepper, batches, meter, best, callbacks
         self.parallel, self.world = stepper.parallel, stepper.parallel.world
+        self.model, self.optimizer, self.rank = self.parallel.model, stepper.optimizer, self.world.rank
         self.step = 0
         self.scored_at = 0
         """The step after which an epoch's metrics were last taken."""
@@ -45,20 +43,8 @@ class TrainingState:
         self.checkpointer = Checkpointer(self._parts(), self.world, checkpoints, journal)
 
     @property
-    def model(self) -> nn.Module:
-        return self.parallel.model
-
-    @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        return self.stepper.optimizer
-
-    @property
     def epoch(self) -> int:
         return self.batches.epoch
-
-    @property
-    def rank(self) -> int:
-        return self.world.rank
 
     def stop(self) -> None:
         self.stop_requested = True

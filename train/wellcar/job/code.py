@@ -22,8 +22,11 @@ _CONFIGURATION = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".jinja", ".j2")
 # A script runs in its project's folder, and these are what scripts write.
 _FOR_TASKS = (".json", ".txt")
 _LARGEST_TEXT = 1 << 20
-_BY_PRODUCTS = {"node_modules", "outputs", "logs", "user_logs", "azureml-logs", "lightning_logs", "mlruns", "wandb"}
-_SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", "journal.jsonl", "model.pth", "hparams.yaml")
+NOT_CODE = {"__pycache__", "mlruns", "node_modules", "outputs", "wandb"}
+SIGNS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+# These travel with a submitted project, but are no part of its fingerprint.
+_BY_PRODUCTS = {*NOT_CODE, "logs", "user_logs", "azureml-logs", "lightning_logs"}
+_SIGNS_OF_NO_CODE = (*SIGNS_OF_AN_ENVIRONMENT, "journal.jsonl", "model.pth", "hparams.yaml")
 _ENTRY = "wellcar_task.py"
 _ENTRY_TEXT = '''\
 """Loading this file puts the project's top folder on the import path. The task itself is further down."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from wellcar.base import machine
 from wellcar.base.errors import UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
-from wellcar.base.processes import spawn
+from wellcar.base.processes import guarded, spawn
 from wellcar.base.secrets import scrub
 from wellcar.job.job import Job
 from wellcar.journal.events import FILE_NAME
@@ -131,9 +131,7 @@ def _started(launch: Launch, environ: dict[str, str]) -> Iterator["subprocess.Po
         process = spawn(launch.command, cwd=launch.folder, env=environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:
         raise UserError(f"Cannot start {launch.command[0]}: {error.strerror}. Check the script's first line.") from None
-    # Its input ends when this process does, even by SIGKILL. It then ends all that the script has started.
-    guard = ["/bin/sh", "-c", f"read _; kill -s KILL -- -{process.pid} 2>/dev/null"]
-    with subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True):
+    with guarded(process):
         yield process
 
 

@@ -82,7 +82,7 @@ def read_job_file(path: str | Path) -> JobFile:
 
 
 def is_uri(location: str) -> bool:
-    return bool(re.match(r"[a-z][a-z0-9]+:", location))
+    return bool(re.match(r"[a-z][a-z0-9+]+:", location))
 
 
 class _Loader(yaml.SafeLoader):
@@ -109,7 +109,7 @@ def _read_text(path: Path) -> str:
         raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a config file. Pass data as a channel.")
-    encoding = find_encoding(data)
+    encoding = find_encoding(data, "cp1252")
     text = decode(data, encoding, str(path), "Save it as UTF-8.").rstrip("\x1a\0")
     if bad := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffd-\uffff]", text):
         raise UserError(f"{path}, line {text.count(chr(10), 0, bad.start()) + 1}: this is not text. Save it as UTF-8.")

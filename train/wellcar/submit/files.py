@@ -14,10 +14,7 @@ from typing import Any
 
 from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel, is_marker
-from wellcar.job.code import local_modules
-
-_NOT_CODE = {"__pycache__", "mlruns", "node_modules", "outputs", "wandb"}
-_SIGNS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+from wellcar.job.code import NOT_CODE, SIGNS_OF_AN_ENVIRONMENT, local_modules
 
 
 @dataclass(frozen=True)
@@ -135,7 +132,7 @@ def _code_under(folder: Path, apart: set[Path], only_python: bool = False) -> It
     Of what lies `apart`, only Python files are code: a folder named data often holds the loader too.
     """
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or (path.name in _NOT_CODE and not any(path.glob("*.py"))):
+        if path.name.startswith(".") or (path.name in NOT_CODE and not any(path.glob("*.py"))):
             continue
         data = only_python or path.resolve() in apart
         if path.is_file():
@@ -146,4 +143,4 @@ def _code_under(folder: Path, apart: set[Path], only_python: bool = False) -> It
 
 
 def _is_environment(folder: Path) -> bool:
-    return any((folder / sign).exists() for sign in _SIGNS_OF_AN_ENVIRONMENT)
+    return any((folder / sign).exists() for sign in SIGNS_OF_AN_ENVIRONMENT)

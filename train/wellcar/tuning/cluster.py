@@ -100,6 +100,7 @@ def _start(folder: Path, options: dict[str, Any]) -> None:
             object_store_memory=_OBJECT_STORE_BYTES,
             # A device that looks like a TPU would be looked up at a metadata address too.
             resources={"TPU": 0},
+            # A Ray that no longer knows these two refuses to start, which is better than listening on the network.
             _node_ip_address="127.0.0.1",
             _temp_dir=str(folder),
             **options,

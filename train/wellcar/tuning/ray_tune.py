@@ -90,6 +90,5 @@ def run_trials(schedule: Schedule, resources: Resources, python: str | None, scr
 def _cause(error_file: str | None) -> tuple[str, str]:
     """A message and its details. Whatever befalls the trial's worker comes as a result, and not this way."""
     details = re.sub(r"\x1b\[[\d;]*m", "", Path(error_file).read_text(errors="replace") if error_file else "").strip()
-    if re.match(r"(\w+\.)*(\w*Error|Exception): ", last := details.rpartition("\n")[2]):
-        return f"Ray could not run the trial: {last[:400]}. Every node needs the same wellcar.", details
-    return "Ray lost the trial's actor, or the machine that it ran on.", details
+    last = details.rpartition("\n")[2][:400]
+    return f"Ray could not run the trial, or lost its machine. Every node needs the same wellcar. {last}", details

@@ -9,11 +9,10 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import IO
 
 from wellcar.base import console, secrets
 from wellcar.base.heartbeat import Heartbeat
-from wellcar.base.processes import import_quickly
+from wellcar.base.processes import die_with_pipe, import_quickly
 from wellcar.job.job import Job
 from wellcar.supervisor.outcome import explain
 
@@ -28,7 +27,7 @@ def main(descriptor: int, folder: Path) -> None:
     os.set_inheritable(descriptor, False)
     pipe = os.fdopen(descriptor, "rb")
     entry, arguments, runs_script = pickle.load(pipe)
-    threading.Thread(target=_die_with_supervisor, args=(pipe,), name="lifeline", daemon=True).start()
+    threading.Thread(target=die_with_pipe, args=(pipe,), name="lifeline", daemon=True).start()
     if os.environ["RANK"] != "0":
         console.mute()
     secrets.remember_environment(os.environ)
@@ -54,11 +53,6 @@ def main(descriptor: int, folder: Path) -> None:
             with contextlib.suppress(OSError):
                 stream.flush()
         os._exit(outcome.code)  # Without waiting for threads, or for collectives that will never end.
-
-
-def _die_with_supervisor(pipe: IO[bytes]) -> None:
-    os.read(pipe.fileno(), 1)
-    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

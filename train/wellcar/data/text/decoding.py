@@ -2,6 +2,8 @@
 
 import codecs
 import io
+import re
+from itertools import takewhile
 from typing import IO, cast
 
 from wellcar.base.errors import UserError
@@ -9,6 +11,8 @@ from wellcar.base.text import decode, find_encoding
 from wellcar.data.notices import notice
 
 MAX_LINE = 16 << 20
+# So many fields of a code page in a row may happen to be valid UTF-8.
+_BY_CHANCE = 3
 _ADVICE = "Save the file as UTF-8, or name its encoding with --encoding."
 # Half of a surrogate pair, which no sound text decodes to. It marks where the damage is.
 _DAMAGE = "\udfff"
@@ -19,7 +23,7 @@ class Lines:
     """Each line ends in `\\n`. `encoding` applies only to bytes that turn out not to be Unicode."""
 
     def __init__(self, stream: IO[bytes], file: str, encoding: str | None = None) -> None:
-        start = stream.read(4096) + stream.readline(MAX_LINE)
+        start = stream.read(4096)
         stream.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
         self.file = file
         self.taken = self.last_count = 0
@@ -71,7 +75,17 @@ class Lines:
 
     def _decode(self, data: bytes) -> str:
         if not self._found:
-            self._found = find_encoding(data, self._given)
+            self._found = find_encoding(_sample(data), self._given)
             if self._found not in ("utf-8", self._given):
                 notice(f"{self.file} is not UTF-8: reading it as {self._found}. --encoding names another.")
         return decode(data, self._found, self.file, _ADVICE, self.taken + 1)
+
+
+def _sample(data: bytes) -> bytes:
+    """The fields that are not ASCII: chardet looks only so far, and a table's numbers mislead it.
+
+    It ends where a run of UTF-8 does. One damaged byte would otherwise make a whole file pass for a code page.
+    """
+    fields = [field for field in re.split(rb"[,;\x00-\x1f]", data) if not field.isascii()]
+    sound = list(takewhile(lambda field: field.decode(errors="ignore").encode() == field, fields))
+    return b" ".join(sound if len(sound) > _BY_CHANCE else fields)

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from wellcar.base import console, secrets
 from wellcar.base.locks import locked
-from wellcar.base.processes import switch_off_telemetry
+from wellcar.base.processes import die_with_parent, switch_off_telemetry
 from wellcar.settings.schema import TrackingSettings
 from wellcar.tracking.relay.courier import Courier
 from wellcar.tracking.relay.plan import BUILT_IN, PARENT
@@ -132,7 +132,7 @@ def main() -> None:
     orders = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A client that asks for a login must not wait for an answer.
     order = json.loads(orders.readline())
-    threading.Thread(target=_die_with, args=(order["parent"],), daemon=True).start()
+    threading.Thread(target=die_with_parent, args=(order["parent"],), daemon=True).start()
     sys.path += [folder for folder in order["path"] if folder not in sys.path]
     switch_off_telemetry()
     secrets.remember_environment(os.environ)
@@ -148,10 +148,3 @@ def main() -> None:
 def _await_finish(orders: IO[str], courier: Courier) -> None:
     if orders.readline():
         courier.finishing.set()
-
-
-def _die_with(parent: int) -> None:
-    # Waiting for the pipe to close would not do, since a data loader's forked workers hold it open too.
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    os.killpg(0, signal.SIGKILL)
