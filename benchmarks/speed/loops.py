@@ -44,7 +44,7 @@ def library(weights: str) -> None:
 
 def cnn(batch_size: str) -> None:
     """The image task's own network, on images that are scaled beforehand."""
-    from wellcar.tasks.image.cnn import SmallCNN
+    from wellcar.tasks.image.backbone import SmallCNN
 
     images, labels = workloads.fashion()
     images = ((images - images.mean()) / images.std()).view(-1, 1, 28, 28)

@@ -15,7 +15,7 @@ import wellcar
 from support.jobs import read_json, weights
 from support.media import reviews, tiny_decoder, tiny_encoder, write_records
 from support.saved_models import assert_same_rows, run, save_untrained, warm_start
-from wellcar.model.protocol import invoke
+from wellcar.model.server import invoke
 
 
 def pictures(folder, labels=("dark", "light")):

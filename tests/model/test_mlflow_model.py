@@ -11,7 +11,7 @@ import yaml
 
 import wellcar
 from support.saved_models import assert_same_rows, save_line
-from wellcar.model.requirements import requirements
+from wellcar.model.write import requirements
 
 # -S reads no .pth file, so the environment's packages are there but the checkout is not.
 WITHOUT_WELLCAR = """

@@ -14,9 +14,9 @@ from PIL import Image
 
 from support.media import prepared
 from wellcar.base.errors import UserError
-from wellcar.data.images.decode import decode, image_shape
+from wellcar.data.images.files import decode, image_shape
 from wellcar.tasks.image import pixels
-from wellcar.tasks.image.augment import augment
+from wellcar.tasks.image.pixels import augment
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 10, 14, 3), dtype=np.uint8)
 LABELS = np.repeat([7, 10], 6)

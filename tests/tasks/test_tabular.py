@@ -9,7 +9,7 @@ from support.jobs import assert_same_weights, metric_lines, read_json, wellcar
 from support.media import assert_resumes, train_on_two
 from support.tables import customers, save
 from wellcar import load
-from wellcar.tasks.tabular.edges import find_edges, find_peaks, response_of
+from wellcar.tasks.tabular.features import find_edges, find_peaks, response_of
 
 MAPPED = """
 import torch

@@ -9,7 +9,7 @@ from support.azureml_service import AzureML
 from support.jobs import ROOT, wait_until
 from support.journals import Attempt, each_once
 from wellcar.cli import main
-from wellcar.tracking.names import legal
+from wellcar.tracking.tracker import legal
 
 BOTH_CLIENTS = pytest.mark.parametrize("mlflow", [False, True], ids=["azureml-core", "azureml-mlflow"])
 

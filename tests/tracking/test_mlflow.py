@@ -14,7 +14,7 @@ from support.journals import Attempt, each_once
 from support.mlflow_server import Proxy, points, runs
 from wellcar.base.errors import UserError
 from wellcar.cli import main
-from wellcar.tracking.names import legal
+from wellcar.tracking.tracker import legal
 from wellcar.tracking.trackers import mlflow_store
 from wellcar.tracking.trackers.mlflow_runs import nest_by_name, register_model
 

@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric
 
-from wellcar.tracking.names import legal
 from wellcar.tracking.system_metrics import Sampler
-from wellcar.tracking.tracker import Point
+from wellcar.tracking.tracker import Point, legal
 from wellcar.tracking.trackers.azureml_limits import Limits
 
 NAMES = st.text("a_/.@(:\n損 ", max_size=6) | st.text(max_size=300)

@@ -12,7 +12,7 @@ from support.bowl import CRASHES
 from support.jobs import read_json, start, wait_until, wellcar
 from support.sweeps import diary, ray_cluster, write_sweep
 from support.toy import statuses
-from wellcar.tuning.ledger import read_trials
+from wellcar.tuning.trials import read_trials
 
 pytestmark = pytest.mark.timeout(1200)
 

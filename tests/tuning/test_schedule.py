@@ -17,13 +17,11 @@ from wellcar.storage.store import open_store
 from wellcar.supervisor.outcome import Outcome
 from wellcar.supervisor.record import Record
 from wellcar.supervisor.stop import Deadline
-from wellcar.tuning.comparison import write_comparison
-from wellcar.tuning.ledger import Ledger
-from wellcar.tuning.results import publish_best
+from wellcar.tuning.results import publish_best, write_comparison
 from wellcar.tuning.schedule import Schedule
 from wellcar.tuning.sweep import read_plan, sweep_job
-from wellcar.tuning.trials import Trials
-from wellcar.worker.prepared import prepared_task
+from wellcar.tuning.trials import Ledger, Trials
+from wellcar.worker.trial import prepared_task
 
 
 class Driver:

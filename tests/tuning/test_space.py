@@ -4,8 +4,8 @@ from wellcar.base.errors import UserError
 from wellcar.settings.sweep import SweepSettings, check_space, read_sweep
 from wellcar.tasks.tabular.settings import TabularSettings
 from wellcar.tuning.cluster import share_out
-from wellcar.tuning.ledger import Trial
-from wellcar.tuning.search import propose
+from wellcar.tuning.schedule import propose
+from wellcar.tuning.trials import Trial
 
 
 def search(space, count, cost=lambda params: 0, seed=0):

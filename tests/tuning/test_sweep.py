@@ -13,7 +13,7 @@ from support.bowl import DIVERGES
 from support.jobs import assert_same_weights, metric_lines, read_json, start, wait_until, wellcar
 from support.mlflow_server import MlflowServer, points, runs
 from support.sweeps import diary, end, write_sweep
-from wellcar.tuning.ledger import read_trials
+from wellcar.tuning.trials import read_trials
 
 pytestmark = pytest.mark.timeout(1200)
 OFFSETS = [1, 2, 3, 4, 5, 6, 7, DIVERGES]

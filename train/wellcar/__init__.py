@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from wellcar.base.console import metric_definitions as metric_definitions
     from wellcar.base.errors import UserError as UserError
     from wellcar.engine.batches.arrays import Arrays as Arrays
-    from wellcar.engine.callbacks import Callback as Callback
-    from wellcar.engine.callbacks import Run as Run
+    from wellcar.engine.task import Callback as Callback
     from wellcar.engine.task import Loss as Loss
+    from wellcar.engine.task import Run as Run
     from wellcar.engine.task import Task as Task
     from wellcar.job.channel import Channel as Channel
     from wellcar.library.trainer import Trainer as Trainer
@@ -29,13 +29,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 _HOMES = {
     "Arrays": "engine.batches.arrays",
-    "Callback": "engine.callbacks",
+    "Callback": "engine.task",
     "Channel": "job.channel",
     "Loss": "engine.task",
     "Point": "tracking.tracker",
     "RayTuneCheckpoint": "tuning.callbacks",
     "RayTuneReport": "tuning.callbacks",
-    "Run": "engine.callbacks",
+    "Run": "engine.task",
     "RunInfo": "tracking.tracker",
     "Settings": "settings.schema",
     "Task": "engine.task",

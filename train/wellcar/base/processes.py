@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import importlib.util
 import os
 import platform
 import signal
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
@@ -121,3 +123,17 @@ def wake_gently() -> None:
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has this, and a sandbox may forbid it.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def import_file(path: Path) -> ModuleType:
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    # The module keeps its own name where that is free, so that spawned data workers and its neighbours can import it.
+    name = path.stem
+    while name in sys.modules:
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

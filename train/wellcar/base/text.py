@@ -8,11 +8,11 @@ _CODE_PAGES = ("cp1252", "latin-1", "cp1251", "cp1253", "cp1255", "cp1256", "cp8
 
 
 def find_encoding(data: bytes, given: str | None = None) -> str:
-    """`given` replaces a guess that is not Unicode. Binary data has none, and is left for its reader to refuse."""
+    """`given` replaces a guess that is not Unicode. Binary data keeps every byte, for its reader to refuse."""
     import chardet  # It takes a tenth of a second, which `wellcar --help` need not wait for.
 
     result = chardet.detect(data, include_encodings=_UNICODE + _CODE_PAGES, prefer_superset=True, compat_names=False)
-    guess = (result["encoding"] or "utf-8").removesuffix("-sig")
+    guess = (result["encoding"] or "latin-1").removesuffix("-sig")
     return guess if guess in _UNICODE else given or guess
 
 

@@ -17,8 +17,8 @@ from wellcar.settings.arguments import parse_arguments, wants_help
 from wellcar.settings.job_file import read_job_file
 from wellcar.settings.sweep import Sweep, objective_from, read_sweep
 from wellcar.settings.values import merge
+from wellcar.staging.project import installed_requirements
 from wellcar.staging.request import Request
-from wellcar.staging.requirements import installed_requirements
 from wellcar.storage.location import check_writable
 from wellcar.storage.s3 import is_s3
 from wellcar.supervisor.lifecycle import Supervisor

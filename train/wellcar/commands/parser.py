@@ -3,8 +3,6 @@
 import argparse
 import contextlib
 import os
-import signal
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -57,10 +55,5 @@ class Parser(argparse.ArgumentParser):
 def workspace() -> Iterator[Path]:
     """Ready the process for a command, and give it a folder that is deleted however the command ends."""
     os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))  # torch counts the host's cores, not the container's.
-    # Without a handler, a container's first process ignores SIGTERM.
-    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    try:
-        with tempfile.TemporaryDirectory(prefix="wellcar-") as folder:
-            yield Path(folder)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with tempfile.TemporaryDirectory(prefix="wellcar-") as folder:
+        yield Path(folder)

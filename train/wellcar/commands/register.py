@@ -13,7 +13,7 @@ from wellcar.base.errors import JobError, UserError
 from wellcar.commands.parser import MODEL_HELP, Parser, workspace
 from wellcar.model.description import DESCRIPTION, MLMODEL, SavedModel, open_model
 from wellcar.storage.location import fetch
-from wellcar.tracking.names import legal
+from wellcar.tracking.tracker import legal
 from wellcar.tracking.trackers.mlflow_runs import NoRegistryError, register_model
 from wellcar.tracking.trackers.mlflow_store import DATABASE, connect, connect_embedded, create_experiment
 

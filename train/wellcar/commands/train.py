@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from wellcar.commands.reference import settings_help
 from wellcar.script.launch import script_program, wants_ranks
 from wellcar.settings.arguments import wants_help
+from wellcar.staging.project import installed_requirements
 from wellcar.staging.request import Request
-from wellcar.staging.requirements import installed_requirements
 from wellcar.supervisor.lifecycle import Supervisor
 from wellcar.supervisor.outcome import Outcome
 from wellcar.supervisor.ranks import find_devices

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from wellcar.engine.callbacks import Callback, Run
+from wellcar.engine.task import Callback, Run
 from wellcar.journal.writer import Journal
 from wellcar.settings.schema import TrackingSettings
 

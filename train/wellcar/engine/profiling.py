@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from torch import profiler
 
 from wellcar.base import console
-from wellcar.engine.callbacks import Callback, Run
 from wellcar.engine.loop import Loop
+from wellcar.engine.task import Callback, Run
 from wellcar.journal.writer import Journal
 
 FILE_NAME = "profile.json.gz"

@@ -15,9 +15,8 @@ from wellcar.base.machine import driver_version
 from wellcar.base.secrets import redact
 from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best, check_monitor
-from wellcar.engine.callbacks import Callback
+from wellcar.engine.checkpoint.checkpointer import check_finite
 from wellcar.engine.checkpoint.format import Checkpoints
-from wellcar.engine.checkpoint.snapshot import check_finite
 from wellcar.engine.device import describe_device, matrix_products
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import Votes
@@ -30,6 +29,7 @@ from wellcar.engine.reporter import Progress, Reporter, count_parameters, descri
 from wellcar.engine.state import TrainingState
 from wellcar.engine.step import Stepper, compile_model
 from wellcar.engine.stop import Stopped, StopRequest
+from wellcar.engine.task import Callback
 from wellcar.journal.writer import Journal
 
 

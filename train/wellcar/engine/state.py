@@ -8,12 +8,11 @@ from typing import Any
 from wellcar.engine import randomness
 from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best
-from wellcar.engine.callbacks import Callback
-from wellcar.engine.checkpoint.checkpointer import Checkpointer, Kind, Part
+from wellcar.engine.checkpoint.checkpointer import Checkpointer, Kind, Part, Snapshot, check_finite
 from wellcar.engine.checkpoint.format import Checkpoints, check_version, read_state, write_state
-from wellcar.engine.checkpoint.snapshot import Snapshot, check_finite
 from wellcar.engine.meter import Meter
 from wellcar.engine.step import Stepper
+from wellcar.engine.task import Callback
 from wellcar.journal.writer import Journal
 
 

@@ -9,10 +9,9 @@ from torch import nn
 
 from wellcar.base.errors import UserError
 from wellcar.engine import randomness
-from wellcar.engine.callbacks import Callback
 from wellcar.engine.device import evaluating
 from wellcar.engine.nests import map_tensors, tensors_in
-from wellcar.engine.task import Loss, Metric, Task
+from wellcar.engine.task import Callback, Loss, Metric, Task
 
 _MOST_TRIALS = 16
 

@@ -18,7 +18,6 @@ from wellcar.base import console, secrets
 from wellcar.base.errors import UserError
 from wellcar.engine import randomness
 from wellcar.engine.batches.loader import LoaderBatches
-from wellcar.engine.callbacks import Callback
 from wellcar.engine.checkpoint.format import Checkpoints
 from wellcar.engine.device import choose_device
 from wellcar.engine.distributed.parallel import Parallel
@@ -26,7 +25,7 @@ from wellcar.engine.distributed.world import World, join_world
 from wellcar.engine.histograms import histogram_callbacks
 from wellcar.engine.optimizers import fit_state
 from wellcar.engine.session import Result, RunIO, Session
-from wellcar.engine.task import Metric
+from wellcar.engine.task import Callback, Metric
 from wellcar.job.fingerprint import Identity
 from wellcar.journal.writer import Journal
 from wellcar.library.fingerprint import identify
@@ -34,7 +33,7 @@ from wellcar.library.objective import NetworkTask
 from wellcar.platforms.platform import Platform
 from wellcar.settings.schema import Settings
 from wellcar.settings.values import validate
-from wellcar.staging.folders import checkpoint_location
+from wellcar.staging.place import checkpoint_location
 from wellcar.staging.request import find_platform
 from wellcar.storage.checkpoint_folder import job_store, say_what_differs, start_over
 from wellcar.storage.location import check_writable, local_folder

@@ -1,21 +1,23 @@
 """The one way from raw rows to predictions. The command, the server, `wellcar.load` and MLflow all take it."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import torch
 
 from wellcar.base.errors import UserError
 from wellcar.data.tables.cells import as_text, with_numbers
 from wellcar.data.tables.names import align
-from wellcar.data.tables.origin import Origin, origin, slice_rows
+from wellcar.data.tables.origin import Origin, origin, slice_rows, stamp
 from wellcar.data.tables.reader import read_table
 from wellcar.engine.task import Task
 from wellcar.model.restore import Restored
-from wellcar.model.tables import input_table, output_table
 
 ROWS_AT_A_TIME = 1024
 _BLOCK = 128 * ROWS_AT_A_TIME
@@ -81,3 +83,108 @@ def _predict(model: Restored, rows: pa.Table) -> pa.Table:
         if missing in rows.column_names or not (match or missing in model.inputs):
             raise
         raise UserError(f"The input has no column {missing!r}. It has: {', '.join(rows.column_names)}.") from None
+
+
+def input_table(inputs: Any, names: Sequence[str], columns: Sequence[str] = (), target: str | None = None) -> pa.Table:
+    """Values without names are the training table's `columns`, with or without `target`, or the model's `names`."""
+    if isinstance(inputs, pa.Table | pa.RecordBatch):
+        return pa.table(inputs)
+    if isinstance(inputs, pd.DataFrame):
+        if names and list(inputs.columns) == list(range(inputs.shape[1])) and inputs.size:
+            return input_table(inputs.astype(object).to_numpy(), names, columns, target)
+        return _table([(name, inputs.iloc[:, index]) for index, name in enumerate(inputs.columns)])
+    if isinstance(inputs, Mapping):
+        if _is_columns(inputs):
+            return _table(list(inputs.items()))
+        inputs = [inputs]
+    if isinstance(inputs, bytes):
+        inputs = [inputs]
+    if not _is_sequence(inputs):
+        raise UserError(f"Cannot predict from {type(inputs).__name__}. Give a path, a list of dicts or a table.")
+    rows = inputs.tolist() if hasattr(inputs, "tolist") else list(inputs)
+    if all(isinstance(row, Mapping) for row in rows):
+        if rows and not any(rows):
+            raise UserError(f"The rows have no columns. The model takes {', '.join(names) or 'named columns'}.")
+        keys = dict.fromkeys(key for row in rows for key in row)
+        return stamp(_table([(key, [row.get(key) for row in rows]) for key in keys]), Origin(sparse=True))
+    return _unnamed(rows, names, [[name for name in columns if name != target], columns, names])
+
+
+def output_table(result: Any, count: int, task: str) -> pa.Table:
+    named = isinstance(result, Mapping | pd.DataFrame | pa.Table)
+    if not named and not _is_sequence(result):
+        raise UserError(f"{task}.predict returned {type(result).__name__}. Return a value for each row, or columns.")
+    if not named and isinstance(result, list) and result and all(isinstance(row, Mapping) for row in result):
+        result, named = input_table(result, ()), True
+    if isinstance(result, pa.Table):
+        result = dict(zip(result.column_names, result.columns, strict=True))
+    columns = list(result.items()) if named else [("prediction", result)]
+    for name, values in columns:
+        if not _is_sequence(values) or len(values) != count:
+            found = f"{len(values)} values" if _is_sequence(values) else "one value"
+            raise UserError(f"{task}.predict gave {found} of {name!r} for {count} rows. Return one for each row.")
+    return _table(columns)
+
+
+def _unnamed(rows: list[Any], names: Sequence[str], layouts: list[Sequence[str]]) -> pa.Table:
+    if not names:
+        raise UserError("The rows have no column names, and the task has no signature() to tell them. Give dicts.")
+    if not any(map(_is_sequence, rows)):
+        rows = [[value] for value in rows] if len(names) == 1 else [rows]
+    elif len(names) == 1 and all(_is_sequence(row) and any(map(_is_part, row)) for row in rows):
+        rows = [[value] for value in rows]  # The one input is itself an array, or a list of messages.
+    width = len(rows[0]) if _is_sequence(rows[0]) else 1
+    names = next((layout for layout in layouts if layout and len(layout) == width), layouts[0] or names)
+    for number, row in enumerate(rows, 1):
+        if not _is_sequence(row) or len(row) != len(names):
+            count = len(row) if _is_sequence(row) else 1
+            raise UserError(f"Row {number} has {count} values, but the model takes {len(names)}: {', '.join(names)}.")
+    return _table(list(zip(names, map(list, zip(*rows, strict=True)), strict=True)))
+
+
+def _is_columns(inputs: Mapping[Any, Any]) -> bool:
+    """As against one row, such as {"messages": [{"role": "user", "content": "Hi"}]}."""
+    if not all(map(_is_sequence, inputs.values())) or len({len(item) for item in inputs.values()}) != 1:
+        return False
+    return not any(isinstance(item, list) and item and isinstance(item[0], Mapping) for item in inputs.values())
+
+
+def _is_part(value: Any) -> bool:
+    return _is_sequence(value) or isinstance(value, Mapping)
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.ndim > 0
+    return isinstance(value, list | tuple | range | pd.Series | pa.Array | pa.ChunkedArray)
+
+
+def _table(columns: list[tuple[Any, Any]]) -> pa.Table:
+    return pa.table([_column(name, values) for name, values in columns], names=[str(name) for name, _ in columns])
+
+
+def _column(name: Any, values: Any) -> Any:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, torch.Tensor):
+        values = (values.float() if values.dtype in (torch.bfloat16, torch.float16) else values).cpu().numpy()
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        values = values.tolist()
+    try:
+        try:
+            return pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError, TypeError):
+            plain = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+        try:
+            return pa.array(plain, from_pandas=True)
+        except (pa.ArrowException, OverflowError, TypeError):
+            # Mixed, as in [39, "?"]. A file would hold them as text too.
+            return pa.array([_text(value) for value in plain], pa.string())
+    except UnicodeError:
+        raise UserError(f"Column {name!r} holds text that is not valid Unicode.") from None
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value, default=str)
+    return None if pd.isna(value) else str(value)

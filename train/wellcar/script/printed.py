@@ -8,8 +8,7 @@ from collections import deque
 
 from wellcar.base.secrets import scrub
 from wellcar.journal.events import Event
-from wellcar.journal.reader import tail
-from wellcar.journal.steps import Steps
+from wellcar.journal.reader import Steps, tail
 from wellcar.journal.writer import Journal, event
 
 # Like SageMaker's regexes, this matches anywhere in a line, so that a logger's prefix does no harm.

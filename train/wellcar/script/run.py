@@ -22,7 +22,7 @@ from wellcar.journal.events import FILE_NAME
 from wellcar.journal.writer import Journal
 from wellcar.script.ending import Ending, explain_ending
 from wellcar.script.launch import Launch
-from wellcar.script.mlflow_target import mlflow_variables, spare_artifacts
+from wellcar.script.mlflow_bridge import mlflow_variables, spare_artifacts
 from wellcar.script.printed import PrintedMetrics
 from wellcar.settings.arguments import read_words
 from wellcar.supervisor.outcome import Outcome

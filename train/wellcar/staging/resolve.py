@@ -3,27 +3,26 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
 from wellcar.job.code import local_modules, may_declare, project_files
-from wellcar.job.fingerprint import Identity, digest_channel, digest_code
+from wellcar.job.fingerprint import digest_channel, digest_code
 from wellcar.job.job import Job, Source
 from wellcar.model.description import saved_task
-from wellcar.settings.schema import LaunchSettings, affects_result
+from wellcar.settings.arguments import is_reserved
+from wellcar.settings.schema import LaunchSettings, Settings, affects_result
 from wellcar.settings.values import canonical, literal, merge, validate
-from wellcar.staging.early import check_values
-from wellcar.staging.folders import past_latest
-from wellcar.staging.identity import counted, earlier_store, identify, place_job
+from wellcar.staging.place import counted, earlier_store, identify, past_latest, place_job
+from wellcar.staging.project import find_program, open_project
 from wellcar.staging.request import Request
-from wellcar.staging.source import find_program, open_project
 from wellcar.storage.location import bring_here
 from wellcar.storage.s3 import is_s3
-from wellcar.tasks.catalogue import settings_class, task_file
+from wellcar.tasks.catalogue import BUILT_IN, settings_class, task_file
 from wellcar.tasks.detect import detect_task
 
 _MAIN_CHANNELS = ("train", "validation", "test", "init_from")
@@ -65,70 +64,38 @@ def fetch_channels(sources: Mapping[str, Source], scratch: Path) -> Channels:
     return channels
 
 
-def build_job(request: Request, channels: Mapping[str, Channel], scratch: Path) -> Job:
+class _Choice(NamedTuple):
+    """The task or the script that a job runs."""
+
+    label: str
+    file: Path | None
+    settings: dict[str, Any]
+    """Changes to the request's."""
+    values: dict[str, Any]
+    recipe: dict[str, Any]
+    """What counts towards the fingerprint."""
+
+
+def build_job(request: Request, channels: Channels, scratch: Path) -> Job:
     origin, root = _fetch_project(request, channels, scratch)
-    if request.settings.script:
-        return _script_job(request, channels, scratch, origin, root)
-    channels = _with_warm_start(request, channels)
-    for channel in channels.values():
-        if channel.name in _MAIN_CHANNELS or not channel.path.exists():
-            channel.check()
-    task = request.settings.task or _infer_task(request, channels, scratch)
-    program, _, label = task.rpartition(":")
-    if program and not request.settings.task:
-        root = root or Path(program).parent  # A saved model keeps its task's project whole.
-    elif program and root:
-        found, root = find_program("task", program, root, request.settings.config)
-        task = f"{found}:{label}"
-    placed = {"task": task, **({"source_dir": str(root)} if root else {})}
-    values = merge(request.values, placed)
-    settings = request.settings.model_copy(update=placed)
-    if file := task_file(task):
-        given = {canonical(name): literal(value) for name, value in values.items()}
-        given = {name: value for name, value in given.items() if not _surely_ours(name, file, label)}
-    else:
-        whole = validate(settings_class(task), values, optional=request.optional)
-        given = whole.model_dump(mode="json", exclude_unset=True)
-        # Only now is it known that a short name, such as `profile`, is one of ours.
-        settings = settings.model_copy(
-            update={name: getattr(whole, name) for name in given if name.startswith("wellcar_")}
-        )
-    data = _digests(channels, [file, settings.config, origin])
-    identity = identify(counted({**given, "task": label}), data, _digest_program(file, settings, channels))
-    return _job(request, label, values, settings, channels, identity, scratch)
-
-
-def _script_job(
-    request: Request, channels: Mapping[str, Channel], scratch: Path, origin: Path | None, root: Path | None
-) -> Job:
-    file, root = find_program("script", str(request.settings.script), root, request.settings.config)
-    settings = request.settings.model_copy(update={"script": str(file), "source_dir": root and str(root)})
+    script = bool(request.settings.script)
+    channels = channels if script else _with_warm_start(request, channels)
     # A script reads its own host's shard, or its pipe. Neither can be compared between hosts.
-    apart = {name for name, source in request.sources.items() if source.sharded or source.piped}
+    apart = {name for name, source in request.sources.items() if script and (source.sharded or source.piped)}
     whole = {name: channel for name, channel in channels.items() if name not in apart}
-    for channel in whole.values():
-        if not channel.path.exists():
+    for name, channel in whole.items():
+        if (name in _MAIN_CHANNELS and not script) or not channel.path.exists():
             channel.check()
-    given = {canonical(name): literal(value) for name, value in request.passed.items()}
-    recipe = counted(given) | {"script": file.name, "script_args": settings.script_args or []}
-    data = _digests(whole, [file, settings.config, origin])
-    identity = identify(recipe, data, _digest_program(file, settings, channels))
-    return _job(request, file.stem, merge(request.values, request.passed), settings, channels, identity, scratch)
-
-
-def _job(
-    request: Request,
-    label: str,
-    values: Mapping[str, Any],
-    settings: LaunchSettings,
-    channels: Mapping[str, Channel],
-    identity: Identity,
-    scratch: Path,
-) -> Job:
-    name, identity, folders = place_job(request, label.lower(), identity, channels)
+    chosen = _choose_script(request, root) if script else _choose_task(request, channels, root, scratch)
+    settings = request.settings.model_copy(update=chosen.settings)
+    code = {*(local_modules(chosen.file) if chosen.file else ())}
+    code.update(project_files(settings, channels) if settings.source_dir else ())
+    data = _digests(whole, [chosen.file, settings.config, origin])
+    identity = identify(chosen.recipe, data, digest_code(code) if code else "")
+    name, identity, folders = place_job(request, chosen.label.lower(), identity, channels)
     return Job(
         name=name,
-        values=values,
+        values=chosen.values,
         settings=settings,
         channels=channels,
         cluster=request.cluster,
@@ -139,6 +106,36 @@ def _job(
         attended=request.platform.attended,
         installs_package="script" in request.platform.program,
     )
+
+
+def _choose_task(request: Request, channels: Channels, root: Path | None, scratch: Path) -> _Choice:
+    task = request.settings.task or _infer_task(request, channels, scratch)
+    program, _, label = task.rpartition(":")
+    if program and not request.settings.task:
+        root = root or Path(program).parent  # A saved model keeps its task's project whole.
+    elif program and root:
+        found, root = find_program("task", program, root, request.settings.config)
+        task = f"{found}:{label}"
+    placed = {"task": task, **({"source_dir": str(root)} if root else {})}
+    values = merge(request.values, placed)
+    if file := task_file(task):
+        given = {canonical(name): literal(value) for name, value in values.items()}
+        given = {name: value for name, value in given.items() if not _surely_ours(name, file, label)}
+    else:
+        given = validate(settings_class(task), values, optional=request.optional).model_dump(
+            mode="json", exclude_unset=True
+        )
+        # Only now is it known that a short name, such as `profile`, is one of ours.
+        placed |= {name: value for name, value in given.items() if name.startswith("wellcar_")}
+    return _Choice(label, file, settings=placed, values=values, recipe=counted({**given, "task": label}))
+
+
+def _choose_script(request: Request, root: Path | None) -> _Choice:
+    file, root = find_program("script", str(request.settings.script), root, request.settings.config)
+    placed = {"script": str(file), "source_dir": root and str(root)}
+    recipe = counted({canonical(name): literal(value) for name, value in request.passed.items()})
+    recipe |= {"script": file.name, "script_args": request.settings.script_args or []}
+    return _Choice(file.stem, file, settings=placed, values=merge(request.values, request.passed), recipe=recipe)
 
 
 def _fetch_project(request: Request, channels: Mapping[str, Channel], scratch: Path) -> tuple[Path | None, Path | None]:
@@ -154,14 +151,6 @@ def _fetch_project(request: Request, channels: Mapping[str, Channel], scratch: P
     if ml and location == request.platform.program.get("source_dir") and os.access(ml, os.W_OK):
         place = ml / "code"
     return origin, open_project(origin, place)
-
-
-def _digest_program(file: Path | None, settings: LaunchSettings, channels: Mapping[str, Channel]) -> str:
-    files = {
-        *(local_modules(file) if file else ()),
-        *(project_files(settings, channels) if settings.source_dir else ()),
-    }
-    return digest_code(files) if files else ""
 
 
 def _with_warm_start(request: Request, channels: Mapping[str, Channel]) -> dict[str, Channel]:
@@ -200,3 +189,41 @@ def _digests(channels: Mapping[str, Channel], files: list[str | Path | None]) ->
         for name, channel in channels.items()
         if name in _MAIN_CHANNELS or not any(path.is_relative_to(channel.path) for path in carried)
     }
+
+
+def check_values(
+    values: Mapping[str, Any], channels: Collection[str], optional: Collection[str] = (), likely: Collection[str] = ()
+) -> LaunchSettings:
+    """Returns the settings that could be read. If no task is given, they must suit one of the `likely` tasks."""
+    shared = validate(LaunchSettings, {name: value for name, value in values.items() if is_reserved(name)})
+    if shared.script:
+        return shared
+    if shared.script_args:
+        raise UserError("The words after -- (script_args) are for a script, but there is none. Give --script FILE.")
+    task = validate(LaunchSettings, {name: value for name, value in values.items() if canonical(name) == "task"}).task
+    if task and ".py:" not in task:
+        task_file(task)
+    if task and task not in BUILT_IN:
+        # Only the task itself knows its settings, and reading it would load torch.
+        return validate(LaunchSettings, values, ignore_unknown=True)
+    # A saved model names its task, which may be the user's own.
+    saved = {"init_from", "resume_from"} & {canonical(name) for name, value in values.items() if value}
+    if task or likely or not (saved or {"init_from", "model"} & set(channels)):
+        settings = _for_any([task] if task else likely or BUILT_IN, values, optional)
+    else:
+        settings = validate(Settings, values, ignore_unknown=True)
+    if not {"train", "training"} & set(channels):
+        others = f" The job's channels are: {', '.join(channels)}." if channels else ""
+        raise UserError(f"There is no training data. Give --train PATH, or a channel named train.{others}")
+    return settings
+
+
+def _for_any(tasks: Collection[str], values: Mapping[str, Any], optional: Collection[str]) -> LaunchSettings:
+    refusals = []
+    for name in tasks:
+        try:
+            return validate(settings_class(name), values, optional=optional)
+        except UserError as error:
+            refusals.append(error)
+    # The task that was meant is the one with the least to object to.
+    raise min(refusals, key=lambda error: (str(error).count("\n"), "Did you mean" not in str(error)))

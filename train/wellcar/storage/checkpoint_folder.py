@@ -1,12 +1,4 @@
-"""What lies in a job's own subfolder of the checkpoint folder. No other file knows these names.
-
-| name | holds |
-|---|---|
-| `job.json` | the identity that the folder's name, the fingerprint, is a digest of |
-| `step-STEP-SERIAL.pt`, `.json` | a checkpoint, and its manifest |
-| `journal-START-END-CHECKSUM.jsonl` | a segment of the journal, so that another machine can continue it |
-| `fresh-DIGEST` | the mark that one platform job has already started over |
-"""
+"""What lies in a job's own subfolder of the checkpoint folder. No other file knows these names."""
 
 import contextlib
 import hashlib

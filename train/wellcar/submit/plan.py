@@ -21,7 +21,7 @@ from wellcar.settings.arguments import Arguments, read_words
 from wellcar.settings.job_file import is_uri, read_job_file
 from wellcar.settings.schema import LaunchSettings, Settings
 from wellcar.settings.values import canonical, merge, validate
-from wellcar.staging.early import check_values
+from wellcar.staging.resolve import check_values
 from wellcar.storage.archive import is_archive
 from wellcar.storage.s3 import is_s3
 from wellcar.submit.files import Code, find_code, with_trackers

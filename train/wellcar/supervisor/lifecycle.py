@@ -14,7 +14,7 @@ from wellcar.platforms.platform import Platform
 from wellcar.report.page import write_report
 from wellcar.settings.arguments import with_job_file
 from wellcar.settings.schema import LaunchSettings
-from wellcar.staging.folders import point_latest, reads_latest
+from wellcar.staging.place import point_latest, reads_latest
 from wellcar.staging.request import Request, failure_file, read_request
 from wellcar.staging.resolve import Channels, resolve
 from wellcar.storage.checkpoint_folder import copy_checkpoints, job_store, say_what_differs, start_over, stored_events

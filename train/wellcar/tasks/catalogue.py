@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.base.errors import UserError, did_you_mean
-from wellcar.base.imports import import_file
+from wellcar.base.processes import import_file
 from wellcar.settings.schema import Settings
 from wellcar.settings.values import short_name
 

@@ -15,7 +15,6 @@ from wellcar.base.text import skim
 from wellcar.data import kinds
 from wellcar.data.notices import unsaid
 from wellcar.data.tables.settings import TableSettings
-from wellcar.data.text.prose import count_words, is_prose
 from wellcar.job.channel import Channel
 from wellcar.settings.values import validate
 
@@ -29,6 +28,9 @@ _DOCUMENT_KEYS = {"text", "id", "url", "title", "source", "meta", "metadata", "t
 _ID = re.compile(r"(?i)(.*[ _-])?(id|idx|index|uuid|url)|unnamed.*|(?-i:.*[a-z]I[dD])")
 _MOST_COLUMNS = 8
 _SAMPLE = 1 << 15
+# Chinese, Japanese and Thai have no spaces between words. About two characters make one.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|(?<!\S)\W?[^\W\d_]")
 
 
 def detect_task(train: Channel, values: Mapping[str, Any]) -> str:
@@ -113,3 +115,14 @@ def _names_images(cells: Sequence[str | None], folder: Path) -> bool:
 def _are_classes(labels: Sequence[str | None]) -> bool:
     distinct = {label for label in labels if label}
     return len(distinct) <= 20 or not all(re.fullmatch(r"[-+\d.,e]+", label) for label in distinct)
+
+
+def count_words(text: str) -> int:
+    """Words that start with a letter and follow white space, so that `a,b,c` is one."""
+    return len(_WORD.findall(text))
+
+
+def is_prose(cells: Sequence[str | None]) -> bool:
+    """Whether the cells have several words each, and are too varied to be categories."""
+    texts = [cell[:500] for cell in cells if cell]
+    return sum(map(count_words, texts)) >= 4 * len(texts) > 0 and 2 * len(set(texts)) > len(texts)

@@ -1,5 +1,6 @@
-"""Load a transformers model and its tokenizer for a task, and save them so that plain transformers can."""
+"""Find a pretrained model in a channel, a folder, an archive or the hub, and load and save it with transformers."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,10 @@ import torch
 from wellcar.base.errors import UserError, require
 from wellcar.base.processes import hub_kernels_wanted
 from wellcar.engine.task import Task
-from wellcar.tasks.pretrained import local_model, unloadable
+from wellcar.storage.archive import is_archive, unpack
 
 _WIDTH_STEP = 64
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class TokenizingTask(Task):
@@ -99,3 +101,44 @@ def save(model: Any, tokenizer: Any, folder: Path, weights: Mapping[str, torch.T
     for file in folder.rglob("*.safetensors"):
         if file.stat().st_mode != (mode := (folder / "config.json").stat().st_mode):
             file.chmod(mode)
+
+
+def local_model(task: Task, name: str) -> Path | None:
+    """The folder that holds the model's config.json, or None if `name` can only be a name to look up.
+
+    An archive is unpacked on the first call, so make that call in `datasets`, where one process goes first.
+    """
+    path = task.channels[name].path if name in task.channels else Path(name).expanduser()
+    if not path.exists():
+        if _HUB_NAME.fullmatch(name.removeprefix("hf-hub:")):
+            return None
+        raise UserError(f"The model {name} is no folder, channel or hub name. {_as_channel(task)}")
+    archives = [file for file in ([path] if path.is_file() else path.iterdir()) if is_archive(file)]
+    if len(archives) == 1 and not (path / "config.json").exists():
+        path = task.scratch / "pretrained"
+        if not path.exists():
+            unpack(archives[0], path)
+    if (path / "config.json").is_file():
+        return path
+    # Archives often wrap their files in a folder, and the hub's cache keeps them in snapshots/REVISION.
+    found = [file.parent for pattern in ("*/config.json", "snapshots/*/config.json") for file in path.glob(pattern)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise UserError(f"{path} holds {len(found)} models. Name one of them, such as {min(found)}.")
+    raise UserError(f"{path} holds no config.json. Give the whole folder of a model: its configuration and weights.")
+
+
+def unloadable(task: Task, name: str, error: Exception) -> UserError:
+    cause = str(error).strip().split("\n")[0][:300].rstrip(".") or type(error).__name__
+    if name in task.channels or Path(name).exists():
+        return UserError(f"Cannot load the model in {name}: {cause}. Check that the folder is complete.")
+    return UserError(
+        f"Cannot load the model {name}: {cause}. Check the name; a private or gated model needs HF_TOKEN. "
+        f"{_as_channel(task)}"
+    )
+
+
+def _as_channel(task: Task) -> str:
+    known = f" This job's channels: {', '.join(task.channels)}." if task.channels else ""
+    return f"Without a network, pass its folder as a channel: --channel pretrained=PATH --model pretrained.{known}"

@@ -1,11 +1,18 @@
-"""What a tracker is. Built-in ones and users' own are written against this alone."""
+"""What a tracker is, and how names are fitted to its rules."""
 
+import functools
+import hashlib
+import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from wellcar.settings.schema import TrackingSettings
+
+_LONGEST = 250
+_ILLEGAL = re.compile(r"[^/\w.\- ]")
 
 
 class Point(NamedTuple):
@@ -106,3 +113,30 @@ def http_status(error: Exception) -> int:
 def is_http_refusal(error: Exception) -> bool:
     status = http_status(error)
     return 400 <= status < 500 and status not in (408, 429)
+
+
+@functools.lru_cache(maxsize=4096)
+def legal(name: str) -> str:
+    """A name that MLflow and AzureML accept: a tidy relative path of letters, digits and `_.- /`.
+
+    A name that has to change gets a digest of its own spelling. So two never become one, and no table of who came
+    first has to survive a restart.
+    """
+    parts = [part for part in _ILLEGAL.sub("_", name).split("/") if part not in ("", ".", "..")]
+    tidy = re.sub(r"^\.\.", "__", "/".join(parts))
+    if tidy == name and 0 < len(name) <= _LONGEST:
+        return name
+    return f"{tidy[: _LONGEST - 9]}_{digest(name, 8)}"
+
+
+def digest(name: str, length: int) -> str:
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:length]
+
+
+def text(value: Any) -> str:
+    spelled = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+    return spelled.encode(errors="replace").decode()  # A path that is not UTF-8 leaves lone surrogates.
+
+
+def fitted(values: Mapping[str, Any], longest: int) -> dict[str, str]:
+    return {legal(name): text(value)[:longest] for name, value in values.items()}

@@ -17,7 +17,7 @@ from typing import Any
 
 from wellcar.base import console, secrets
 from wellcar.journal.events import flatten
-from wellcar.journal.steps import Steps
+from wellcar.journal.reader import Steps
 from wellcar.journal.writer import Journal
 from wellcar.tracking.relay.receipt import read_receipt
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from wellcar.base.errors import UserError, require
-from wellcar.engine.callbacks import Callback, Run
+from wellcar.engine.task import Callback, Run
 
 # Tune counts each report as an iteration, so a run's callbacks make one report between them: the last one sends it.
 _TOGETHER: "weakref.WeakKeyDictionary[Run, list[_RayCallback]]" = weakref.WeakKeyDictionary()

@@ -7,13 +7,13 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from wellcar.base import machine
 from wellcar.base.errors import JobError, UserError, require
 from wellcar.settings.sweep import SweepSettings
-from wellcar.tuning.actor import Resources
 
 _QUIET = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -25,6 +25,16 @@ _QUIET = {
 _OBJECT_STORE_BYTES = 100 << 20
 # A socket's path may have about 104 characters, and Ray adds 70 to its folder's.
 _LONGEST_TEMP = 18
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What each trial gets of the cluster."""
+
+    slots: int
+    cpus: int
+    gpus: float
+    environ: Mapping[str, str]
 
 
 def load_ray(settings: SweepSettings) -> None:

@@ -1,15 +1,28 @@
-"""Make the best trial's settings, metrics and model the sweep's own."""
+"""What a sweep leaves: the best trial's model and metrics, and a report of all the trials side by side."""
 
 import json
+import math
 import shutil
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 from wellcar.base import console
 from wellcar.base.console import print_metrics
 from wellcar.job.job import Job
+from wellcar.journal.events import FILE_NAME
 from wellcar.model.description import DESCRIPTION
-from wellcar.report.summary import saved_metrics
-from wellcar.tuning.ledger import Ledger, ranked
+from wellcar.report import plots
+from wellcar.report.page import load_template, write_report
+from wellcar.report.plots import BOTTOM, LEFT, RIGHT, TOP, Axis
+from wellcar.report.summary import Summary, saved_metrics
+from wellcar.settings.sweep import Dimension
 from wellcar.tuning.schedule import as_flags
+from wellcar.tuning.trials import Ledger, Trial, ranked, read_trials
 
 BEST = "best.json"
 FORMAT_VERSION = 1
@@ -60,3 +73,75 @@ def _remove_other_trials_files(job: Job, ledger: Ledger) -> None:
         for file in folder.rglob("*"):
             if file.is_file():
                 (job.folders.model / file.relative_to(folder)).unlink(missing_ok=True)
+
+
+@dataclass
+class Picture:
+    title: str
+    x_title: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    marks: list[tuple[Trial, list[tuple[float, float]]]] = field(default_factory=list)
+    """The best trial is last, and so on top."""
+
+
+def write_comparison(output: Path, space: Mapping[str, Dimension]) -> None:
+    write_report(output, partial(_render, output, space))
+
+
+def _render(output: Path, space: Mapping[str, Dimension], summary: Summary) -> str:
+    template = load_template(Path(__file__).with_name("comparison.html"), {"shown": _shown, "link": quote})
+    trials = ranked(read_trials(output / FILE_NAME).values())
+    scored = [trial for trial in trials if trial.scored]
+    pictures = [_curves(scored), *(_spread(name, item, scored) for name, item in space.items())] if scored else []
+    return template.render(
+        run=summary,
+        ending=summary.attempts[-1],
+        trials=trials,
+        states=Counter(trial.state for trial in trials),
+        best=scored[0] if scored else None,
+        names=list(space),
+        scores={name: value for name, value in summary.final.items() if name.startswith(("val_", "test_"))},
+        pictures=pictures,
+        box=plots,
+    )
+
+
+def _curves(trials: Sequence[Trial]) -> Picture:
+    x = Axis(1, max(trial.curve[-1][0] for trial in trials), LEFT + 8, RIGHT - 8, whole=True)
+    y = _objective_axis([value for trial in trials for _, value in trial.curve], trials[0].mode)
+    marks = [(trial, [(x(epoch), y(value)) for epoch, value in trial.curve]) for trial in reversed(trials)]
+    return Picture(f"{trials[0].metric} by epoch", "epoch", x.ticks, y.ticks, marks)
+
+
+def _spread(name: str, dimension: Dimension, trials: Sequence[Trial]) -> Picture:
+    values, logarithmic = dimension.values, dimension.kind.startswith("log")
+
+    def place(value: Any) -> float:
+        return values.index(value) if dimension.kind == "choice" else math.log10(value) if logarithmic else value
+
+    if dimension.kind == "choice":
+        x = Axis(-0.5, len(values) - 0.5, LEFT, RIGHT)
+        ticks = [(x(index), _shown(value)[: max(4, 52 // len(values))]) for index, value in enumerate(values)]
+    else:
+        x = Axis(place(values[0]), place(values[1]), LEFT + 8, RIGHT - 8, whole=dimension.kind == "randint")
+        decades = range(math.ceil(x.low), math.floor(x.high) + 1) if logarithmic else range(0)
+        shown = [10.0**power for power in decades[:: len(decades) // 7 + 1]] if len(decades) > 1 else values
+        ticks = [(x(place(value)), f"{value:g}") for value in shown] if logarithmic else x.ticks
+    y = _objective_axis([trial.value or 0 for trial in trials], trials[0].mode)
+    marks = [(trial, [(x(place(trial.params[name])), y(trial.value or 0))]) for trial in reversed(trials)]
+    return Picture(f"Best {trials[0].metric} by {name}", name, ticks, y.ticks, marks)
+
+
+def _objective_axis(values: Sequence[float], mode: str) -> Axis:
+    """One wild trial must not flatten all the others, so far worse values are drawn at the edge."""
+    ordered = sorted(values, reverse=mode == "max")
+    best, middle = ordered[0], ordered[len(ordered) // 2]
+    worst = min(ordered[-1], best + 10 * (middle - best), key=lambda end: abs(end - best) or math.inf)
+    low, high = sorted((best, worst))
+    margin = high / 20 - low / 20
+    return Axis(low - margin, high + margin, BOTTOM, TOP)
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,26 +1,97 @@
-"""Each trial is a job of its own, with folders, a journal and a run under the sweep's. The driver keeps its record."""
+"""A sweep's trials. Each is a job of its own, and the ledger notes them as `trial` events in the sweep's journal.
+
+Ray's own state is pickled, so it is not used.
+"""
 
 import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
 
 from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.job.job import Folders, Job
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.facts import Facts
-from wellcar.journal.reader import history
+from wellcar.journal.reader import history, tail
+from wellcar.journal.writer import Journal
 from wellcar.platforms.platform import Platform
 from wellcar.settings.values import merge
-from wellcar.storage.checkpoint_folder import job_store
+from wellcar.storage.checkpoint_folder import job_store, save_segments
+from wellcar.storage.store import Store
 from wellcar.supervisor.outcome import Outcome
 from wellcar.supervisor.record import Record
 from wellcar.tracking.relay.receipt import read_receipt
 from wellcar.tracking.sync import RUN_VARIABLES, sync
-from wellcar.tuning.ledger import Trial
+
+State = Literal["unfinished", "finished", "stopped early", "diverged", "failed"]
+
+
+@dataclass
+class Trial:
+    number: int
+    params: dict[str, Any]
+    folder: str = ""
+    """Relative to the sweep's output folder."""
+    state: State = "unfinished"
+    message: str = ""
+    metric: str = ""
+    mode: str = "min"
+    curve: list[tuple[int, float]] = field(default_factory=list)
+    """The objective after each epoch."""
+    seconds: float = 0
+    spared: bool = False
+    """It runs to its end, whatever ASHA makes of it."""
+
+    @property
+    def value(self) -> float | None:
+        values = [value for _, value in self.curve]
+        return (min if self.mode == "min" else max)(values) if values else None
+
+    def cost(self, epoch: float = float("inf")) -> float:
+        """The best objective up to an epoch, signed so that lower is better."""
+        sign = 1 if self.mode == "min" else -1
+        return min((sign * value for at, value in self.curve if at <= epoch), default=float("inf"))
+
+    @property
+    def scored(self) -> bool:
+        return self.state in ("finished", "stopped early") and bool(self.curve)
+
+    def note(self, epoch: int, value: float) -> None:
+        self.curve = sorted({**dict(self.curve), epoch: value}.items())
+
+
+def ranked(trials: Iterable[Trial]) -> list[Trial]:
+    """The best first. Of equals, one that has a model."""
+    return sorted(trials, key=lambda trial: (not trial.scored, trial.cost(), trial.state != "finished", trial.number))
+
+
+def read_trials(journal: Path) -> dict[int, Trial]:
+    names = {item.name for item in dataclasses.fields(Trial)}
+    trials: dict[int, Trial] = {}
+    for item, _ in tail(journal):
+        if item["kind"] == "trial":
+            trial = trials[item["number"]] = Trial(**{name: item[name] for name in names if name in item})
+            trial.curve = [(epoch, value) for epoch, value in trial.curve]
+    return trials
+
+
+class Ledger:
+    def __init__(self, journal: Journal, store: Store) -> None:
+        self.journal, self._store = journal, store
+        self.trials = read_trials(journal.path)
+
+    def write(self, trial: Trial) -> None:
+        self.trials[trial.number] = trial
+        self.journal.append("trial", **vars(trial))
+        save_segments(self.journal.path, self._store)
+
+    def best(self) -> Trial | None:
+        return next((trial for trial in ranked(self.trials.values()) if trial.scored), None)
 
 
 class Trials:

@@ -1,14 +1,16 @@
-"""Any timm model: by its name, from the hub, or from a folder."""
+"""The image task's networks: a small CNN, or any timm model by its name, from the hub or from a folder."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from wellcar.base.errors import UserError, did_you_mean, require
+from wellcar.data.images.files import Shape
 from wellcar.engine.task import Task
-from wellcar.tasks.pretrained import local_model, unloadable
+from wellcar.tasks.huggingface import local_model, unloadable
 
 
 def describe(task: Task, name: str) -> dict[str, Any]:
@@ -71,3 +73,42 @@ def _configuration(timm: Any, source: str) -> tuple[dict[str, Any], str, dict[st
         return stored.get("pretrained_cfg", stored), stored["architecture"], stored.get("model_args") or {}
     known = timm.models.get_pretrained_cfg(source)
     return known.to_dict() if known else {}, source.partition(".")[0], {}
+
+
+class SmallCNN(nn.Module):
+    """Convolutions that halve the image until it is at most 4 pixels across, then two linear layers."""
+
+    def __init__(self, shape: Shape, classes: int) -> None:
+        super().__init__()
+        channels, height, width = shape
+        layers: list[nn.Module] = []
+        features = 32
+        while len(layers) < 2 or max(height, width) > 4:
+            halve = max(height, width) > 4
+            layers.append(_block(channels, features, halve))
+            channels, features = features, min(2 * features, 256)
+            if halve:
+                height, width = -(-height // 2), -(-width // 2)
+        self.features = nn.Sequential(*layers)
+        self.head = nn.Sequential(
+            nn.Flatten(),
+            nn.Dropout(0.2),
+            nn.Linear(channels * height * width, 256),
+            nn.ReLU(inplace=True),
+            nn.Dropout(0.2),
+            nn.Linear(256, classes),
+        )
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.head(self.features(images))
+        return logits
+
+
+def _block(inputs: int, outputs: int, halve: bool) -> nn.Module:
+    # Pooling first leaves the norm and the activation a quarter of the work.
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.MaxPool2d(2, ceil_mode=True) if halve else nn.Identity(),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )

@@ -13,15 +13,15 @@ from torch import nn
 from wellcar.base.console import say
 from wellcar.base.errors import UserError
 from wellcar.data.images.arrays import Array
-from wellcar.data.images.decode import UnreadableImage, decode, image_shape
+from wellcar.data.images.files import UnreadableImage, decode, image_shape
 from wellcar.data.tables.names import align, listing
 from wellcar.engine.batches.arrays import Arrays
 from wellcar.engine.task import Loss
 from wellcar.job.channel import Channel
 from wellcar.tasks.classifier import ClassifierTask, Indices
 from wellcar.tasks.image import backbone, pixels
-from wellcar.tasks.image.augment import augment
-from wellcar.tasks.image.cnn import SmallCNN
+from wellcar.tasks.image.backbone import SmallCNN
+from wellcar.tasks.image.pixels import augment
 from wellcar.tasks.image.settings import ImageSettings
 from wellcar.tasks.image.sources import Source, open_source, read_inputs
 from wellcar.tasks.labels import NO_LABEL, check_labels, count_labels, encode_labels

@@ -17,14 +17,13 @@ from wellcar.data.tables.cells import Flags, as_array, floats
 from wellcar.data.tables.names import align, listing
 from wellcar.data.tables.origin import origin, place
 from wellcar.data.tables.reader import read_table
-from wellcar.data.threads import in_threads
 from wellcar.job.channel import Channel
 from wellcar.tasks.labels import check_labels, count_labels
 from wellcar.tasks.splits import hold_out
 from wellcar.tasks.tabular import features, spool
-from wellcar.tasks.tabular.columns import Spelling, parse
+from wellcar.tasks.tabular.columns import Spelling, parse, read_target
 from wellcar.tasks.tabular.settings import TabularSettings
-from wellcar.tasks.tabular.target import read_target
+from wellcar.tasks.tabular.spool import in_threads
 
 State = Mapping[str, Any]
 

@@ -15,15 +15,14 @@ from wellcar.data.tables.cells import Flags, Floats, as_array, as_text, find_uni
 from wellcar.data.tables.names import find_column, find_target, listing
 from wellcar.data.tables.origin import origin
 from wellcar.data.tables.reader import read_table
-from wellcar.data.threads import in_threads
 from wellcar.job.channel import Channel
 from wellcar.tasks.labels import MAX_CLASSES, count_labels
 from wellcar.tasks.tabular import features, spool
-from wellcar.tasks.tabular.columns import CATEGORY, Kind, infer_kind
-from wellcar.tasks.tabular.edges import response_of
+from wellcar.tasks.tabular.columns import CATEGORY, Kind, fit_target, infer_kind
 from wellcar.tasks.tabular.encoding import parsed_batch, spelling_of, split_rows
+from wellcar.tasks.tabular.features import response_of
 from wellcar.tasks.tabular.settings import TabularSettings
-from wellcar.tasks.tabular.target import fit_target
+from wellcar.tasks.tabular.spool import in_threads
 
 _BINS = 48
 _ALL_BINS = 2048

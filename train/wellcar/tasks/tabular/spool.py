@@ -1,20 +1,27 @@
-"""Keep batches on the scratch disk, so that memory holds one at a time however long the table is."""
+"""Pass a table through a batch at a time, by way of threads and the scratch disk, however long it is."""
 
 import json
 import mmap
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from wellcar.base.errors import UserError
+from wellcar.base.machine import cpu_count
 
 Columns = Mapping[str, npt.NDArray[Any]]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+# Each holds a batch in memory, and one reader cannot keep more busy.
+_MOST_THREADS = 4
 
 
 def write_batches(folder: Path, batches: Iterable[pa.Table]) -> None:
@@ -85,3 +92,22 @@ def _room(folder: Path) -> Iterator[None]:
             f"Cannot write the encoded table to {folder.parent}: {error.strerror or error}. It takes about 8 bytes "
             "for each cell. Give the job a larger disk, or point TMPDIR at one."
         ) from None
+
+
+def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """As `map` would give them, errors too: of two faults in a file, the one that is reported is the first."""
+    threads, remaining = min(_MOST_THREADS, cpu_count()), iter(items)
+    waiting: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(threads, "batches") as pool:
+        while True:
+            try:
+                item = next(remaining)
+            except StopIteration:
+                break
+            except Exception:
+                yield from (future.result() for future in waiting)
+                raise
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > threads or waiting[0].done():
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)

@@ -19,13 +19,13 @@ from wellcar.data.tables.cells import as_text
 from wellcar.data.tables.names import align, find_column, find_target, listing
 from wellcar.data.tables.reader import read_table
 from wellcar.data.text.corpus import line_tables
-from wellcar.data.text.prose import is_prose
 from wellcar.data.text.sequences import Sequences
 from wellcar.engine.batches.dataset import Tokenized
 from wellcar.engine.task import Loss
 from wellcar.job.channel import Channel
 from wellcar.tasks import huggingface
 from wellcar.tasks.classifier import ClassifierTask, Indices
+from wellcar.tasks.detect import is_prose
 from wellcar.tasks.labels import check_labels, count_labels, encode_labels
 from wellcar.tasks.scores import class_predictions
 from wellcar.tasks.text.settings import TextSettings

@@ -22,10 +22,9 @@ from wellcar.journal.facts import Facts
 from wellcar.journal.reader import Replays, tail
 from wellcar.journal.writer import matches
 from wellcar.settings.schema import TrackingSettings, without_idle_tracking
-from wellcar.tracking.names import digest, text
 from wellcar.tracking.relay.plan import make_tracker
 from wellcar.tracking.relay.receipt import Receipt, append_log, checksum, read_receipt, write_receipt
-from wellcar.tracking.tracker import Point, RunInfo, Tracker, error_text
+from wellcar.tracking.tracker import Point, RunInfo, Tracker, digest, error_text, text
 
 _POLL_SECONDS = 2.0
 _LONGEST_PAUSE = 15.0

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from wellcar.base.errors import UserError, did_you_mean
-from wellcar.base.imports import import_file
+from wellcar.base.processes import import_file
 from wellcar.base.secrets import redact, scrub
 from wellcar.settings.schema import TrackingSettings
 from wellcar.tracking.tracker import RunInfo, Tracker

@@ -10,8 +10,7 @@ from typing import Any
 from wellcar.base.errors import UserError
 from wellcar.base.processes import import_quickly
 from wellcar.tracking import system_metrics
-from wellcar.tracking.names import fitted, legal
-from wellcar.tracking.tracker import Point, Tracker, http_status, is_http_refusal
+from wellcar.tracking.tracker import Point, Tracker, fitted, http_status, is_http_refusal, legal
 from wellcar.tracking.trackers import azureml_limits
 
 

@@ -12,9 +12,8 @@ from typing import Any
 from wellcar.base.errors import UserError
 from wellcar.base.secrets import HIDDEN, scrub
 from wellcar.tracking import system_metrics
-from wellcar.tracking.names import fitted, legal
 from wellcar.tracking.relay.plan import mlflow_uri
-from wellcar.tracking.tracker import Point, Tracker, is_http_refusal
+from wellcar.tracking.tracker import Point, Tracker, fitted, is_http_refusal, legal
 from wellcar.tracking.trackers import azureml_limits, mlflow_store
 from wellcar.tracking.trackers.mlflow_runs import (
     CHILD_OF,

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from wellcar.tracking.names import digest
-from wellcar.tracking.tracker import is_http_refusal
+from wellcar.tracking.tracker import digest, is_http_refusal
 from wellcar.tracking.trackers.azureml_limits import is_conflict
 from wellcar.tracking.trackers.mlflow_store import is_missing
 

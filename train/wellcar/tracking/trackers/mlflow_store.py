@@ -13,7 +13,7 @@ from typing import Any
 from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.base.processes import import_quickly
-from wellcar.tracking.names import legal
+from wellcar.tracking.tracker import legal
 
 DATABASE = "mlflow.db"
 ARTIFACTS = "mlartifacts"

@@ -13,8 +13,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from wellcar.tracking.names import text
-from wellcar.tracking.tracker import Point, Tracker
+from wellcar.tracking.tracker import Point, Tracker, text
 
 _LONGEST_TEXT = 100_000
 

@@ -14,8 +14,7 @@ from wellcar.base.processes import import_quickly
 from wellcar.base.secrets import redact
 from wellcar.journal.events import flatten
 from wellcar.tracking import system_metrics
-from wellcar.tracking.names import digest, text
-from wellcar.tracking.tracker import Point, Tracker
+from wellcar.tracking.tracker import Point, Tracker, digest, text
 
 # W&B drops a row whose own step goes backwards, so ours travels as a field.
 _STEP = "global_step"

@@ -8,7 +8,7 @@ from support.media import prepared
 from support.real_jobs import write_jobs
 from wellcar import Settings, Task
 from wellcar.tasks.catalogue import BUILT_IN
-from wellcar.worker.prepared import ONLY_FOR_TRAINING, settings_read
+from wellcar.worker.trial import ONLY_FOR_TRAINING, settings_read
 
 
 class Base(Task):

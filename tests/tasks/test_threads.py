@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from wellcar.data.threads import in_threads
+from wellcar.tasks.tabular.spool import in_threads
 
 
 def test_results_keep_their_order_and_few_items_are_read_ahead():

@@ -1,6 +1,7 @@
-"""Install a project's requirements.txt into a virtual environment that lies over this one.
+"""A user's project on this host: unpack it, find its program, and install its requirements.
 
-pip sees what is installed beneath, so it fetches only what is missing, and it writes nothing there.
+The requirements go into a virtual environment that lies over this one. pip sees what is installed beneath, so it
+fetches only what is missing, and it writes nothing there.
 """
 
 import contextlib
@@ -24,10 +25,68 @@ from wellcar.base import console, secrets
 from wellcar.base.errors import UserError
 from wellcar.base.locks import locked
 from wellcar.base.processes import kill_group, spawn
+from wellcar.job.channel import Channel, is_marker
 from wellcar.job.code import requirement_lines
 from wellcar.job.job import Job
+from wellcar.storage.archive import is_archive, unpack
 
+_MOST_LISTED = 8
 _KEEP_TORCH = "The installed torch is replaced only if requirements.txt names torch itself."
+
+
+def open_project(path: Path, place: Path) -> Path:
+    """The project's top folder. An archive, or a channel that holds nothing else, is unpacked into `place`."""
+    if not os.path.exists(path):
+        raise UserError(f"Setting source_dir: {path} does not exist. Give a folder, an archive or a channel's name.")
+    try:
+        entries = _entries(path) if path.is_dir() else [path]
+    except OSError as error:
+        raise UserError(f"Setting source_dir: cannot read {path}: {error.strerror}.") from None
+    if len(entries) == 1 and is_archive(entries[0]):
+        return unpack(entries[0], place)
+    if not path.is_dir():
+        raise UserError(f"Setting source_dir: {path} is neither a folder nor a .tar.gz or .zip. Give its folder.")
+    return path
+
+
+def find_program(setting: str, given: str, root: Path | None, config: str | None) -> tuple[Path, Path | None]:
+    """The file that `given` names, and the top folder of its project."""
+    path = Path(os.path.abspath(Path(given).expanduser()))
+    if root is None:
+        if not path.is_file():
+            raise UserError(f"Setting {setting}: there is no file {path}. In a container, mount it or set source_dir.")
+        return path, None
+    if path.is_relative_to(root) and path.is_file() and not (root / given).is_file():
+        return path, root
+    # A job file has made the path absolute, against its own folder.
+    bases = [root, *([Path(config).expanduser().absolute().parent] if config else [])]
+    names = (
+        [Path(given)]
+        if not Path(given).is_absolute()
+        else [path.relative_to(base) for base in bases if path.is_relative_to(base)]
+    )
+    for top in _tops(root):
+        for name in names:
+            if (file := Path(os.path.abspath(top / name))).is_file() and file.is_relative_to(top):
+                return file, top
+    if path.is_file():
+        return path, root
+    programs = [str(file.relative_to(root)) for file in Channel("", root).files() if file.suffix in (".py", ".sh")]
+    raise UserError(
+        f"Setting {setting}: there is no {names[0] if names else given} in source_dir. "
+        f"It has: {', '.join(programs[:_MOST_LISTED]) or 'no program'}{', ...' * (len(programs) > _MOST_LISTED)}."
+    )
+
+
+def _tops(root: Path) -> Iterator[Path]:
+    """People pack a project's folder as often as its contents."""
+    yield root
+    if len(entries := _entries(root)) == 1 and entries[0].is_dir():
+        yield entries[0]
+
+
+def _entries(folder: Path) -> list[Path]:
+    return [entry for entry in folder.iterdir() if not is_marker(entry.name)]
 
 
 @contextlib.contextmanager
