@@ -36,6 +36,7 @@ def fingerprint(tmp_path, monkeypatch):
     [
         (["--loss_key"], "mse_loss", "l1_loss"),
         (["--session_key"], "user_id", "visit_id"),
+        (["--dataset_key"], "runs/2024-01-05/train_v2.parquet", "runs/2024-01-06/train_v2.parquet"),
         (["--class_token"], "[CLS]", "<s>"),
         (["--n_pass"], "2", "3"),
         (["--two_pass"], "true", "false"),
@@ -57,6 +58,8 @@ def test_an_ordinary_value_under_such_a_name_makes_another_job(fingerprint, word
         ("hf_token", "first-one", "second-one"),
         ("db_pass", "swordfish", "hunter2"),
         ("vendor_key", MACHINE_MADE, MACHINE_MADE.replace("4", "5")),
+        ("storage_key", "Eby8vdM0/xNOcqFlq+UwJPLlmEtl==", "K1SZFPTO/tr8KBHBeksoGMGw+Ab3=="),
+        ("vendor_token", "3f2a9c1e-7b4d-4e8a-9c2f-1d6b5a7e8c90", "6c1d8e2b-5a3f-4b7c-8d1e-2f9a4c6b7d05"),
         ("index", "https://host/x?access_token=first", "https://host/x?access_token=second"),
     ],
 )
@@ -101,3 +104,13 @@ def test_a_value_that_names_a_metric_does_not_hide_that_metric(tmp_path):
     result = wellcar(script="train.py", score_key="val_loss", output_dir="out", trackers="none", cwd=tmp_path)
     assert result.stdout.splitlines() == ["['--score_key', '[hidden]']", "## val_loss ##: 0.5"]
     assert read_json(tmp_path / "out" / "metrics.json") == {"val_loss": 0.5}
+
+
+def test_a_scripts_name_counts_as_it_is_whatever_else_is_hidden(fingerprint):
+    assert '"script": "train.py"' in fingerprint("--script", "train.py", "--data_key", "train")[1]
+
+
+def test_a_released_job_that_is_no_longer_given_a_hidden_setting_warns(tmp_path):
+    job = shutil.copytree(STORED, tmp_path / "job")
+    (job / "job.yaml").write_text((job / "job.yaml").read_text().replace("loss_key: mse_loss", ""))
+    assert "begun with a value for loss_key" in wellcar("job.yaml", cwd=job, output_dir="run").stderr

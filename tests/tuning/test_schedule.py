@@ -195,3 +195,10 @@ def test_what_a_sweep_cannot_do_is_refused_before_ray_starts(tmp_path, flags, ca
     job = write_sweep(tmp_path, {"space": {"lr": [0.1]}})
     assert cause in wellcar("tune", job, cwd=tmp_path, expect=2, **flags).stderr
     assert cause in (tmp_path / "out" / "failure").read_text()
+
+
+def test_trials_with_other_seeds_do_not_share_a_preparation(tmp_path):
+    with Driver(tmp_path) as driver:
+        for params in ({"seed": 1}, {"seed": 2}):
+            prepared_task(dataclasses.replace(driver.job, values=merge(driver.job.values, params)), params)
+    assert diary(tmp_path) == ["prepare"] * 2

@@ -18,8 +18,9 @@ _HARMLESS_BEFORE = {
     *("split", "feature", "column", "prompt", "response", "answer", "special", "first", "last", "eot", "single"),
 }
 # What makes a `key` or a `token` a credential whatever its value.
-_CREDENTIAL_BEFORE = {"api", "access", "private", "auth", "bearer", "refresh", "hf", "hub", "huggingface"}
-_MACHINE_MADE = re.compile(r"eyJ[\w.-]{20,}|(?=.*\d)[\w+=-]*[a-zA-Z\d]{16}[\w+=-]*")
+_CREDENTIAL_BEFORE = {"api", "access", "private", "auth", "bearer", "refresh", "sas", "hf", "hub", "huggingface"}
+# Random text keeps changing between digits and letters, or to upper case. Names and paths seldom do.
+_CHANGE = re.compile(r"(?=[a-zA-Z]\d|\d[a-zA-Z]|[a-z][A-Z])")
 _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 _IN_URL = re.compile(
     r"(?<=://)[^/\s@]+(?=@)|(?:(?<=[?&]sig=)|(?<=token=)|(?<=signature=)|(?<=password=))[^&\s'\"]+", re.IGNORECASE
@@ -45,7 +46,7 @@ def _is_surely_secret(name: str, value: Any) -> bool:
     words, text = _words(name), str(value).strip("\"'")
     if _names_a_secret(words) or _CREDENTIAL_BEFORE.intersection(words[-2:-1]):
         return True
-    return bool(_MACHINE_MADE.fullmatch(text)) if words[-1] in ("key", "token") else not _NUMBER.fullmatch(text)
+    return len(_CHANGE.findall(text)) > 4 if words[-1] in ("key", "token") else not _NUMBER.fullmatch(text)
 
 
 def _words(name: str) -> list[str]:
@@ -100,6 +101,6 @@ def redact(value: Any, doubtful: bool = True) -> Any:
 
 
 def seal(name: str, value: Any) -> str:
-    """Tells two hidden values apart. It is slow to compute and far too short to identify a value."""
+    """Tells two hidden values apart. It confirms a right guess, though slowly, so a sure secret gets none."""
     text = json.dumps(value, sort_keys=True, default=str)
     return hashlib.pbkdf2_hmac("sha256", text.encode(), name.encode(errors="replace"), 200_000, 4).hex()

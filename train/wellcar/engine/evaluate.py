@@ -99,7 +99,7 @@ def _score_batches(parallel: Parallel, batches: Batches, keep_outputs: bool) -> 
         try:
             batches.position = position
             for share in batches:
-                yield _score_pieces(parallel, share.micro_batches, keep_outputs)
+                yield _score_parts(parallel, share.micro_batches, keep_outputs)
                 position += 1
             return
         except RuntimeError as error:
@@ -109,7 +109,7 @@ def _score_batches(parallel: Parallel, batches: Batches, keep_outputs: bool) -> 
             batches.position = first
 
 
-def _score_pieces(parallel: Parallel, micro_batches: list[MicroBatch], keep_outputs: bool) -> _Scored:
+def _score_parts(parallel: Parallel, micro_batches: list[MicroBatch], keep_outputs: bool) -> _Scored:
     scored = _Scored([], [])
     for micro_batch in micro_batches:
         with autocast(parallel.precision, parallel.world.device):

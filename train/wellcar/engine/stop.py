@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,12 +15,12 @@ class Stopped(BaseException):
 
 class StopRequest:
     def __init__(self, heartbeat: Heartbeat, supervised: bool, alone: bool) -> None:
-        self.signal, self.at = 0, 0.0
+        self.signal = 0
         self._heartbeat, self._supervised, self._alone = heartbeat, supervised, alone
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        # Only the main thread may have handlers, and Ray runs a trial on another.
+        # Only the main thread may have handlers, and a Trainer in someone's own Ray trial runs on another.
         numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
@@ -31,8 +30,7 @@ class StopRequest:
                 signal.signal(number, signal.SIG_IGN if self._supervised else handler or signal.SIG_DFL)
 
     def _handle(self, number: int, _frame: Any) -> None:
-        again = bool(self.signal)
-        self.signal, self.at = self.signal or number, self.at or time.monotonic()
+        again, self.signal = bool(self.signal), self.signal or number
         if again and not self._supervised and number == signal.SIGINT:
             raise KeyboardInterrupt
         # The supervisor repeats its signal. A batch that is still loading then is not waited for: between two steps

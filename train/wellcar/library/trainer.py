@@ -127,7 +127,7 @@ class Trainer:
                 if session.loop.schedule.active:
                     cleanup.callback(session.loop.schedule.scale, 1)
                 outcome, result = run_session(session, folder, partial(_without_wrappers, network))
-                deadline.begin(session.loop.stop.signal, session.loop.stop.at)
+                deadline.begin(session.loop.stop.signal)
             except BaseException as error:
                 outcome = _ending(error)
                 raise
@@ -137,7 +137,7 @@ class Trainer:
                     deadline.begin(outcome.code - 128)
                 if record:
                     record.close(outcome)
-                    record.deliver(deadline.left("trackers"))
+                    record.deliver(deadline.left("library"))
         if folder and result.complete:
             console.say(f"Model: {folder}")
         # A signal that came too late to cut this run short must still end the program.

@@ -32,7 +32,9 @@ def counted(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def identify(settings: Mapping[str, Any], data: Mapping[str, str], code: str) -> Identity:
     """A credential may be replaced while a job runs, so it does not count. Other hidden values count by a seal."""
-    shown = {name: redact(value) for name, value in settings.items() if not is_secret(name)}
+    shown = {
+        name: value if name == "script" else redact(value) for name, value in settings.items() if not is_secret(name)
+    }
     telling = redact(settings, doubtful=False)
     if ignored := [name for name, value in telling.items() if HIDDEN in str(value)]:
         console.say(f"The secret in {', '.join(ignored)} is no part of the fingerprint: changing it makes no new job.")

@@ -47,7 +47,8 @@ class Supervisor:
         self.deadline.listen()
         with self.cleanup:
             try:
-                request = read_request(self.argv, os.environ)
+                with self.deadline.interruptible():
+                    request = read_request(self.argv, os.environ)
                 self.deadline.timeout = request.stop_timeout
                 self.failure = self.failure and failure_file(self.argv, os.environ, request.settings.output_dir)
                 outcome = work(self, request)
@@ -124,9 +125,8 @@ class Supervisor:
         if outcome.status == "failed":
             report_failure(outcome, self.failure)
         elif outcome.stopped and self.failure:
-            console.say(
-                outcome.message + ("" if self._hosts.settings.script else " Run the same command again to go on.")
-            )
+            advice = "" if self._hosts.settings.script else " Run the same command again to go on."
+            console.say(outcome.message + advice)
         # A mistake in the settings or the data must not hide the last model.
         if self._displaced and outcome.code == UserError.exit_code:
             point_latest(self._displaced.parent, self._displaced)

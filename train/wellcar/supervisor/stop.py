@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal
 
-Stage = Literal["first step", "trials", "saving", "trackers", "exit"]
+Stage = Literal["first step", "trials", "saving", "trackers", "library", "exit"]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -31,9 +31,9 @@ class Deadline:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
             signal.signal(signal.SIGHUP, self._handle)
 
-    def begin(self, number: int, at: float | None = None) -> None:
+    def begin(self, number: int) -> None:
         if not self.signal:
-            self.signal, self._began = number, at or time.monotonic()
+            self.signal, self._began = number, time.monotonic()
 
     def left(self, stage: Stage) -> float | None:
         """The seconds until `stage` must be over, or None while there is no stop."""
@@ -45,6 +45,8 @@ class Deadline:
             # What is kept back is for the stacks, the failure file and the run's status.
             "saving": self.timeout - min(self.timeout / 4, 1.5),
             "trackers": self.timeout * (0.8 if self.ends_ray else 1),
+            # The library cannot bound its own save, so its clock starts after that, for the trackers.
+            "library": self.timeout / 2,
             "exit": self.timeout,
         }
         if not self.signal:

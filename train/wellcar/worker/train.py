@@ -54,7 +54,7 @@ def open_session(
     checkpoint = checkpoints.newest() if checkpoints and world.is_main else None
     if checkpoint and "defaults" not in checkpoint:
         stores = [store, *([open_store(job.earlier_checkpoints)] if job.earlier_checkpoints else [])]
-        checkpoint["defaults"] = defaults_in_journal(stores, checkpoint, type(task.settings))
+        checkpoint["defaults"] = defaults_in_journal(stores, checkpoint, task.settings)
     io = RunIO(journal, checkpoints, heartbeat, supervised=True, attended=job.attended and not dry)
     return assemble(task, world, io, checkpoint, prepare)
 

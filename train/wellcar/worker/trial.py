@@ -89,7 +89,7 @@ def prepared_task(job: Job, params: Mapping[str, Any], waiting: Callable[[], Non
     elif (read := settings_read(type(task))) is None:
         key = dict(params)
     else:
-        key = task.settings.model_dump(mode="json", include=read)
+        key = {name: repr(getattr(task.settings, name)) for name in {"seed", *read}}  # The preparation is seeded.
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
     task.scratch = job.scratch / f"prepared-{digest}"
     note = task.scratch.with_suffix(".json")

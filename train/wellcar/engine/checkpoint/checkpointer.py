@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from wellcar.base.errors import Diverged, UserError
 from wellcar.engine.checkpoint.format import Checkpoints
 from wellcar.engine.distributed.world import World
-from wellcar.engine.nests import map_tensors
+from wellcar.engine.nests import map_tensors, tensors_in
 from wellcar.journal.writer import Journal
 from wellcar.storage.checkpoint_folder import save_segments
 from wellcar.storage.store import FolderStore
@@ -27,7 +28,7 @@ class Kind(enum.Enum):
     """The same on every rank."""
     PER_RANK = enum.auto()
     UNKNOWN = enum.auto()
-    """A user's. It is stored once, and again for each rank on which it differs from rank 0's."""
+    """A user's. Each rank's is stored, but a tensor that equals rank 0's only once."""
     SHARDED = enum.auto()
     """Its tensors are gathered on rank 0. Only rank 0 is given it back, and the part deals it out."""
     CONSTANT = enum.auto()
@@ -70,10 +71,13 @@ class Checkpointer:
     def state_dict(self) -> dict[str, Any]:
         """A whole copy on rank 0's CPU, which holds until the next call."""
         shared, users = self._states(Kind.REPLICATED, Kind.SHARDED), self._states(Kind.UNKNOWN)
-        ranks = self._world.gather(self._states(Kind.PER_RANK) | self._unlike_rank_zero(users))
+        ranks, theirs = self._world.gather(self._states(Kind.PER_RANK)), self._gather_differences(users)
         self.wait()
         self._world.barrier()  # Sharded ranks would otherwise wait for the last write in NCCL, which has a time-out.
-        return self._snapshot.take({**shared, **users, "ranks": ranks}) | self._states(Kind.CONSTANT)
+        state = self._snapshot.take({**shared, **users, "ranks": ranks}) | self._states(Kind.CONSTANT)
+        for rank, other in zip(state["ranks"][1:], theirs[1:], strict=True):
+            rank |= _filled(other, [state[name] for name in users])
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Only rank 0 has the state. A part that it lacks stays as it is."""
@@ -110,14 +114,15 @@ class Checkpointer:
     def _states(self, *kinds: Kind) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._parts.items() if part.kind in kinds}
 
-    def _unlike_rank_zero(self, states: Mapping[str, Any]) -> dict[str, Any]:
-        """An average of the weights is as large as the model, and must not be stored for each rank."""
+    def _gather_differences(self, states: Mapping[str, Any]) -> list[Any]:
+        """A tensor that equals rank 0's comes without its data: an average of the weights is as large as the model."""
         if self._world.size == 1:
-            return {}
-        copies = Snapshot(keep=True).take(states)
-        digests = map_tensors(copies, _digest)
-        first = self._world.broadcast(digests)
-        return {name: copy for name, copy in copies.items() if digests[name] != first.get(name)}
+            return []
+        unsharded = map_tensors(states, lambda tensor: torch.empty(0) if hasattr(tensor, "full_tensor") else tensor)
+        copies = Snapshot(keep=True).take(unsharded)
+        digests = [_digest(tensor) for tensor in tensors_in(copies)]
+        alike = (own == first for own, first in zip_longest(digests, self._world.broadcast(digests)))
+        return self._world.gather(map_tensors(copies, lambda tensor: tensor.to("meta") if next(alike) else tensor))
 
     def _write(self, step: int, state: dict[str, Any], check: Callable[[Mapping[str, Any]], None]) -> None:
         assert self.checkpoints
@@ -129,6 +134,13 @@ class Checkpointer:
         name = self.checkpoints.write(step, state)
         if self._journal and isinstance(store, FolderStore):
             self._journal.artifact(Path(store.location, name), "checkpoint")
+
+
+def _filled(nest: Any, first: Any) -> Any:
+    """Put rank 0's tensors where `nest` has none. The file then holds each of them once."""
+    pairs = zip_longest(tensors_in(nest), tensors_in(first))
+    chosen = (theirs if own.is_meta else own for own, theirs in pairs)
+    return map_tensors(nest, lambda _: next(chosen))
 
 
 def _digest(tensor: torch.Tensor) -> tuple[object, ...]:
