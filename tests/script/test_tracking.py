@@ -9,7 +9,7 @@ from support.mlflow_server import points
 from support.scripts import facts, logged, run_script, write
 from wellcar.journal.writer import Journal
 from wellcar.script.mlflow_bridge import join
-from wellcar.script.printed import PrintedMetrics
+from wellcar.script.output import PrintedMetrics
 from wellcar.script.run import Stream
 from wellcar.tracking.user_log import _steps, log_from_mlflow
 

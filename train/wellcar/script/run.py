@@ -20,10 +20,9 @@ from wellcar.base.secrets import scrub
 from wellcar.job.job import Job
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.writer import Journal
-from wellcar.script.ending import Ending, explain_ending
 from wellcar.script.launch import Launch
 from wellcar.script.mlflow_bridge import mlflow_variables, spare_artifacts
-from wellcar.script.printed import PrintedMetrics
+from wellcar.script.output import Ending, PrintedMetrics, explain_ending
 from wellcar.settings.arguments import read_words
 from wellcar.supervisor.outcome import Outcome
 from wellcar.tracking.user_log import JOURNAL_VARIABLE

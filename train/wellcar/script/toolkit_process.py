@@ -1,4 +1,4 @@
-"""The process in which `sagemaker-training` answers. toolkit.py starts it."""
+"""The process in which `sagemaker-training` answers. launch.py starts it."""
 
 import contextlib
 import json

@@ -13,8 +13,7 @@ from wellcar.base.errors import UserError
 from wellcar.data.tables.names import listing
 from wellcar.data.text.corpus import corpus_files, holds_records, line_tables, records
 from wellcar.job.channel import Channel
-from wellcar.tasks.lm.chat import conversation, render
-from wellcar.tasks.lm.encoding import start_tokens
+from wellcar.tasks.lm.encoding import conversation, render, start_tokens
 
 _BATCH = 8
 

@@ -20,8 +20,7 @@ from wellcar.engine.task import Loss, Metric
 from wellcar.job.channel import Channel
 from wellcar.tasks import huggingface
 from wellcar.tasks.lm import flash, generation, lora, packing
-from wellcar.tasks.lm.chat import PLAIN_TEMPLATE
-from wellcar.tasks.lm.encoding import encode, starts_with_chat
+from wellcar.tasks.lm.encoding import PLAIN_TEMPLATE, encode, starts_with_chat
 from wellcar.tasks.lm.settings import LanguageModelSettings
 from wellcar.tasks.splits import hold_out
 
