@@ -382,3 +382,16 @@ def test_stray_quotes_far_into_a_file_do_not_swallow_the_rows_between_them(read,
         read(content)
     assert [len(read(content, quoted=quoted)["text"]) for quoted in (False, True)] == [13, 11]
     assert read(start + 'b\t"two\nlines"\n')["text"][-1] == "two\nlines"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["Malmö", "Västerås", "Umeå", "Gävle"],
+        ["größe", "Zürich", "Köln", "Besançon", "sí"],
+        ["5 €", "café", "naïve", "it’s"],
+        ["Århus", "perché più così"],
+    ],
+)
+def test_a_few_western_words_in_many_rows_are_not_taken_for_another_alphabet(read, words):
+    assert read(("a,b\n" + "".join(f"{word},1\n" for word in words * 40)).encode("cp1252"))["a"] == words * 40

@@ -96,3 +96,9 @@ def test_a_bad_file_is_refused_with_its_place(tmp_path, content, message):
     with pytest.raises(UserError, match=r"job\.yaml") as caught:
         load(tmp_path, content)
     assert message in str(caught.value)
+
+
+def test_plain_ascii_gets_no_warning_and_a_late_accent_is_still_utf8(tmp_path, capsys):
+    load(tmp_path, "settings: {target: y, epochs: 200}\nchannels: {train: t.csv}\n")
+    assert load(tmp_path, "# a comment\n" * 30_000 + "target: größe\n").values == {"target": "größe"}
+    assert not capsys.readouterr().err

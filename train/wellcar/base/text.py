@@ -1,17 +1,32 @@
 """Turn bytes into text."""
 
+import re
+
 from wellcar.base.errors import UserError
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# Not cp1250: chardet would take one Western table in twenty for it.
-_CODE_PAGES = ("cp1252", "latin-1", "cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gbk", "cp949", "cp950")
+_WESTERN = ("cp1252", "latin-1")
+# Not cp1250, which would take the place of the Western ones too often.
+_OTHERS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gbk", "cp949", "cp950")
+_MOST_BYTES = 1 << 20
 
 
 def find_encoding(data: bytes, given: str | None = None) -> str:
     """`given` replaces a guess that is not Unicode. Binary data keeps every byte, for its reader to refuse."""
     import chardet  # It takes a tenth of a second, which `wellcar --help` need not wait for.
 
-    result = chardet.detect(data, include_encodings=_UNICODE + _CODE_PAGES, prefer_superset=True, compat_names=False)
+    # Offered other alphabets, chardet takes Västerås for Cyrillic. Their words are runs of bytes above 127.
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", data[:_MOST_BYTES])]
+    pages = _WESTERN + _OTHERS if 2 * sum(run for run in runs if run > 2) >= sum(runs) else _WESTERN
+    offered = _UNICODE + pages if runs else _UNICODE
+    result = chardet.detect(
+        data,
+        max_bytes=_MOST_BYTES,
+        include_encodings=offered,
+        no_match_encoding="utf-8",
+        prefer_superset=True,
+        compat_names=False,
+    )
     guess = (result["encoding"] or "latin-1").removesuffix("-sig")
     return guess if guess in _UNICODE else given or guess
 

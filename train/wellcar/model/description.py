@@ -65,7 +65,7 @@ def warn_of_withheld(saved: SavedModel, given: Iterable[str]) -> None:
     if missing := sorted(set(saved.withheld) - set(map(canonical, given))):
         console.warn(
             f"The model was saved without its value of {', '.join(missing)}, which looked like a secret. "
-            f"If the task needs it, give --{missing[0]} again."
+            f"If the task needs it, give {' or '.join(f'--{name}' for name in missing)} again."
         )
 
 

@@ -113,7 +113,7 @@ def _read_text(path: Path) -> str:
     text = decode(data, encoding, str(path), "Save it as UTF-8.").rstrip("\x1a\0")
     if bad := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffd-\uffff]", text):
         raise UserError(f"{path}, line {text.count(chr(10), 0, bad.start()) + 1}: this is not text. Save it as UTF-8.")
-    if not encoding.startswith("utf"):
+    if not encoding.startswith("utf") and not text.isascii():
         _warn_once(f"{path} is not UTF-8: reading it as {encoding}. If that is wrong, save it as UTF-8.")
     # Editors leave tabs at line ends, and web pages put no-break spaces in the indent and after a name.
     text = re.sub(r"(?m)^([ \xa0]*[\w-]+:)\xa0+", r"\1 ", text)

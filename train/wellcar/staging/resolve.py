@@ -35,14 +35,14 @@ def resolve(request: Request, scratch: Path, complete: Callable[[Channels], Chan
     channels = complete(fetch_channels(request.sources, scratch))
     if not (location := request.settings.resume_from):
         return build_job(request, channels, scratch)
-    earlier = fetch_channels({"init_from": Source(location)}, scratch / "earlier")
-    earlier["init_from"].check()
+    earlier = fetch_channels({"resume_from": Source(location)}, scratch / "earlier")["resume_from"]
+    earlier.check()
     # Without `task`, the settings or the data may suit only the one that the earlier model brings.
     with contextlib.suppress(*(() if request.settings.task else (UserError,))):
         job = build_job(request, channels, scratch)
-        if store := earlier_store(earlier["init_from"].path, job.identity):
+        if store := earlier_store(earlier.path, job.identity):
             return dataclasses.replace(job, earlier_checkpoints=store.location)
-    return build_job(request, {**channels, **earlier}, scratch)
+    return build_job(request, {**channels, "init_from": Channel("init_from", earlier.path)}, scratch)
 
 
 def check_early(request: Request) -> None:

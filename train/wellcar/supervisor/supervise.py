@@ -67,7 +67,7 @@ def supervise(
         raise Interrupted
     if failure:
         return failure
-    console.debug(f"Running {program.entry} under {program.python}, with {dict(program.variables)}.")
+    console.debug(f"Running {program.entry} under {program.python}.")
     with contextlib.ExitStack() as cleanup:
         workers = []
         for environ in rank_environments(hosts, program.processes, program.variables):

@@ -88,4 +88,4 @@ def _sample(data: bytes) -> bytes:
     """
     fields = [field for field in re.split(rb"[,;\x00-\x1f]", data) if not field.isascii()]
     sound = list(takewhile(lambda field: field.decode(errors="ignore").encode() == field, fields))
-    return b" ".join(sound if len(sound) > _BY_CHANCE else fields)
+    return b"".join(field + b" " for field in (sound if len(sound) > _BY_CHANCE else fields))
