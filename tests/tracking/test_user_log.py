@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import wellcar
-from wellcar.engine.histograms import histogram_callbacks
+from wellcar.engine.diagnostics import histogram_callbacks
 from wellcar.journal.reader import history
 from wellcar.journal.writer import Journal
 from wellcar.tracking.user_log import attach
@@ -95,7 +95,7 @@ def test_a_sharded_tensor_is_skipped_since_the_other_ranks_would_never_answer(jo
 
 
 def test_watch_writes_histograms_every_n_steps(journal, monkeypatch):
-    monkeypatch.setattr("wellcar.engine.histograms._AT_ONCE", 7)
+    monkeypatch.setattr("wellcar.engine.diagnostics._AT_ONCE", 7)
     model = torch.nn.Sequential(torch.nn.Embedding(10, 3, sparse=True), torch.nn.Linear(3, 1))
     model(torch.tensor([1, 2])).sum().backward()
     model[1].weight.grad[0, 0] = math.inf

@@ -18,13 +18,13 @@ from wellcar.engine.best import Best, check_monitor
 from wellcar.engine.checkpoint.checkpointer import check_finite
 from wellcar.engine.checkpoint.format import Checkpoints
 from wellcar.engine.device import describe_device, matrix_products
+from wellcar.engine.diagnostics import Profile
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.evaluate import finite, has_chart
 from wellcar.engine.loop import Every, Length, Loop, describe_epochs
 from wellcar.engine.meter import Meter
 from wellcar.engine.optimizers import Schedule
-from wellcar.engine.profiling import Profile
 from wellcar.engine.reporter import Progress, Reporter, count_parameters, describe_scores
 from wellcar.engine.state import TrainingState
 from wellcar.engine.step import Stepper, compile_model

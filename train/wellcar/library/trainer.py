@@ -20,9 +20,9 @@ from wellcar.engine import randomness
 from wellcar.engine.batches.loader import LoaderBatches
 from wellcar.engine.checkpoint.format import Checkpoints
 from wellcar.engine.device import choose_device
+from wellcar.engine.diagnostics import histogram_callbacks
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import World, join_world
-from wellcar.engine.histograms import histogram_callbacks
 from wellcar.engine.optimizers import fit_state
 from wellcar.engine.session import Result, RunIO, Session
 from wellcar.engine.task import Callback, Metric

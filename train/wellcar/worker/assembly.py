@@ -17,12 +17,12 @@ from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.base.processes import keep_freed_memory
 from wellcar.engine import randomness
 from wellcar.engine.batches.dataset import DatasetBatches
+from wellcar.engine.diagnostics import histogram_callbacks
 from wellcar.engine.distributed.batch_norm import FEWEST_SAMPLES, local_norms
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.probe import probe
 from wellcar.engine.distributed.sharding import gathered_type, untied_tables
 from wellcar.engine.distributed.world import World
-from wellcar.engine.histograms import histogram_callbacks
 from wellcar.engine.optimizers import build_optimizer
 from wellcar.engine.session import RunIO, Session
 from wellcar.engine.task import Task, build_task
