@@ -15,10 +15,6 @@ def detect(environ: Mapping[str, str]) -> bool:
     return "AZUREML_RUN_ID" in environ
 
 
-def failure_file(environ: Mapping[str, str]) -> Path | None:
-    return None
-
-
 def read(environ: Mapping[str, str]) -> Platform:
     # SDK v1 mounts inputs and outputs alike, so only the name tells that one is for checkpoints.
     references = {

@@ -1,17 +1,12 @@
 """A shell or `docker run`: everything comes from the command line, and from a launcher if there is one."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from wellcar.platforms.platform import Platform, launched_cluster
 
 
 def detect(environ: Mapping[str, str]) -> bool:
     return True
-
-
-def failure_file(environ: Mapping[str, str]) -> Path | None:
-    return None
 
 
 def read(environ: Mapping[str, str]) -> Platform:

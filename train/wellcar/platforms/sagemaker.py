@@ -24,7 +24,7 @@ def detect(environ: Mapping[str, str]) -> bool:
     return any(os.path.exists(_config(environ, name)) for name in ("hyperparameters", "resourceconfig"))
 
 
-def failure_file(environ: Mapping[str, str]) -> Path | None:
+def failure_file(environ: Mapping[str, str]) -> Path:
     return _base(environ) / "output" / "failure"
 
 

@@ -19,7 +19,7 @@ from wellcar.settings.job_file import read_job_file
 from wellcar.settings.schema import LaunchSettings
 from wellcar.settings.values import canonical, merge, validate
 
-# The first that detects itself is the one. Each has `detect`, `read` and `failure_file`.
+# The first that detects itself is the one. Each has `detect` and `read`, and may have `failure_file`.
 PLATFORMS = (sagemaker, azureml, local)
 LOCAL_RUNS = Path("outputs")
 
@@ -94,9 +94,8 @@ def read_request(argv: Sequence[str], environ: Mapping[str, str]) -> Request:
 
 def failure_file(argv: Sequence[str], environ: Mapping[str, str], output: str | Path | None = None) -> Path:
     """Where the failure goes, even when the request is what could not be read."""
-    fixed: Path | None = find_platform(environ).failure_file(environ)
-    if fixed:
-        return fixed
+    if hasattr(platform := find_platform(environ), "failure_file"):
+        return Path(platform.failure_file(environ))
     flags = [word.replace("--output-dir", "--output_dir") for word in takewhile("--".__ne__, argv)]
     for index, word in enumerate(flags):
         if word.partition("=")[0] == "--output_dir" and not output:
