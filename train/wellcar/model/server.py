@@ -157,7 +157,7 @@ def _rows(model: Restored, kind: str, body: bytes, content_type: str) -> pa.Tabl
         return read_body(body, content_type, columns=model.columns or None, target=model.target)
     if kind == IMAGE:
         return given_rows(model, [body])
-    text = decode(body, find_encoding(body, "UTF-8"), "The request", "Encode it as UTF-8.")
+    text = decode(body, find_encoding(body, "utf-8").upper(), "The request", "Encode it as UTF-8.")
     if kind == TEXT:
         return given_rows(model, _lines(text))
     return _decoded(given_rows(model, _json_rows(text, kind, model.inputs)), model.inputs)
