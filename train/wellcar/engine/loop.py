@@ -15,9 +15,9 @@ from wellcar.engine.best import check_monitor
 from wellcar.engine.device import is_out_of_memory
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.evaluate import Scores, evaluate, finite
-from wellcar.engine.every import Every
 from wellcar.engine.optimizers import Schedule
 from wellcar.engine.reporter import Reporter
+from wellcar.engine.saving import Saving
 from wellcar.engine.state import TrainingState
 from wellcar.engine.stop import Stopped, StopRequest
 
@@ -60,7 +60,7 @@ class Loop:
     length: Length
     schedule: Schedule
     validation: Batches | None
-    save_every: Every | None
+    saving: Saving
     reporter: Reporter
     heartbeat: Heartbeat
     stop: StopRequest
@@ -78,17 +78,17 @@ class Loop:
                     self._heed(*self.votes.collect())
                     self._end_epoch()
         except Stopped:
-            self._save(wait=True)
+            self.saving.save(wait=True)
             raise
         finally:
             self._batches = None
             self.reporter.progress.hide()
         if self._warm:
-            self._save(wait=True)
+            self.saving.save(wait=True)
 
     def step(self) -> bool:
         """Train on the next batch, then report, save or stop if that is due. False if the epoch has no batch left."""
-        state, clock, every = self.state, time.monotonic, self.save_every
+        state, clock = self.state, time.monotonic
         if self._batches is None:
             self._batches = iter(state.batches)
         began = clock()
@@ -106,9 +106,8 @@ class Loop:
         state.meter.seconds["data"] += loaded - began
         state.meter.seconds["compute"] += now - loaded - self.paused
         self.paused = 0
-        timely = every is not None and not state.checkpointer.busy() and state.world.is_main and every.by_time(now)
-        stop, save = self.votes.cast(self.stop.signal > 0, timely)
-        self._heed(stop, save or (every is not None and every.by_step(state.step)))
+        stop, save = self.votes.cast(self.stop.signal > 0, self.saving.by_time(now))
+        self._heed(stop, save or self.saving.by_step())
         return True
 
     def finished(self) -> bool:
@@ -123,7 +122,7 @@ class Loop:
         if stop:
             raise Stopped
         if save:
-            self._save(wait=False)
+            self.saving.save(wait=False)
 
     def _train_on(self, batch: RankBatch) -> bool:
         """False if the batch did not fit in memory, and is to be taken again in smaller micro-batches."""
@@ -195,17 +194,3 @@ class Loop:
     def _flush(self) -> None:
         state = self.state
         self.reporter.steps(state.meter.flush(), state.epoch + 1, state.step, state.meter.loss, state.meter.token_rate)
-
-    def _save(self, wait: bool) -> None:
-        state, began = self.state, time.monotonic()
-        # In this order, since a collective that hangs shows when its step's loss is read, and saving is allowed time.
-        self.reporter.points(state.meter.flush())
-        self.heartbeat.beat(Phase.SAVING)
-        if self.save_every:
-            state.checkpoint()
-            self.save_every.restart()
-            if wait:
-                state.checkpointer.wait()
-                where = {"step": state.step, "epoch": state.epoch + 1}
-                self.reporter.note("saved", **where, seconds=state.meter.seconds, waited=time.monotonic() - began)
-            state.meter.seconds["checkpoint"] += time.monotonic() - began

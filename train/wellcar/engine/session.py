@@ -22,17 +22,16 @@ from wellcar.engine.diagnostics import Profile
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.evaluate import finite, has_chart
-from wellcar.engine.every import Every
 from wellcar.engine.loop import Length, Loop, describe_epochs
 from wellcar.engine.meter import Meter
 from wellcar.engine.optimizers import Schedule
 from wellcar.engine.reporter import Progress, Reporter, count_parameters, describe_scores
+from wellcar.engine.saving import Saving
 from wellcar.engine.state import TrainingState
 from wellcar.engine.step import Stepper, compile_model
 from wellcar.engine.stop import Stopped, StopRequest
 from wellcar.engine.task import Callback
 from wellcar.journal.writer import Journal
-from wellcar.settings.interval import steps_and_seconds
 
 
 @dataclass(frozen=True)
@@ -95,13 +94,14 @@ class Session:
         steps_alone = settings.max_steps and "epochs" not in settings.model_fields_set
         length = Length(None if steps_alone else settings.epochs, settings.max_steps, train.steps)
         progress = Progress(length.total_steps, length.total_epochs, io.attended and sys.stderr.isatty())
+        reporter = Reporter(io.journal, progress, world.is_main)
         self.loop = Loop(
             state=self.state,
             length=length,
             schedule=Schedule(optimizer, settings, length.total_steps),
             validation=validation,
-            save_every=Every(*steps_and_seconds(checkpoint_every)) if io.checkpoints else None,
-            reporter=Reporter(io.journal, progress, world.is_main),
+            saving=Saving(self.state, checkpoint_every, reporter, io.heartbeat),
+            reporter=reporter,
             heartbeat=io.heartbeat,
             stop=StopRequest(io.heartbeat, io.supervised, alone=world.size == 1),
             votes=Votes(world),
@@ -123,7 +123,7 @@ class Session:
             for callback in state.callbacks:
                 callback.on_start(state)
             self._announce()
-            if loop.save_every:
+            if self.io.checkpoints:
                 state.checkpointer.check_savable()
             state.world.barrier()  # Or a slow callback on one rank would be waited for in NCCL, which has a time-out.
             try:

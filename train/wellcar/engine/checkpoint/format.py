@@ -28,9 +28,11 @@ class Checkpoints:
         self._damaged: set[CheckpointName] = set()
         self._warned = False
 
-    def newest(self) -> dict[str, Any] | None:
-        """The state in the newest sound checkpoint."""
+    def newest(self, before: int | None = None) -> dict[str, Any] | None:
+        """The state in the newest sound checkpoint, of those that are from `before` a step."""
         for name in reversed(checkpoint_names(self.store)):
+            if before is not None and name.step >= before:
+                continue
             try:
                 return self._read(name)
             except _Damaged as reason:
