@@ -15,9 +15,9 @@ _muted = False
 unfinished: set[int] = set()
 _TRAINING = ("loss", "total_loss", "secs_time_per_epoch", "samples_per_sec")
 _SCORES = ("loss", "accuracy", "macro_f1", "roc_auc", "average_precision", "rmse", "mae", "r2", "perplexity")
-# SageMaker takes no more, and these two must not crowd out a name of the user's.
+# SageMaker takes no more, and these must not crowd out a name of the user's.
 _MOST_DEFINITIONS = 40
-_IF_THERE_IS_ROOM = ("tokens_per_sec", "peak_gpu_memory_mb")
+_IF_THERE_IS_ROOM = ("tokens_per_sec", "peak_gpu_memory_mb", "batch_loss", "lr", "step", "grad_norm")
 
 
 def mute() -> None:
