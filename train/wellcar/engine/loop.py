@@ -193,4 +193,4 @@ class Loop:
 
     def _flush(self) -> None:
         state = self.state
-        self.reporter.steps(state.meter.flush(), state.epoch + 1, state.step, state.meter.loss, state.meter.token_rate)
+        self.reporter.steps(state.meter, state.epoch + 1, state.step)

@@ -23,6 +23,8 @@ class Meter:
         self._points: list[Event] = []
         self._logged: dict[str, float] = {}
         self._flushed = time.monotonic()
+        self.latest: dict[str, float] = {}
+        """Of the last step that was settled, whether or not it is logged."""
         self.reset()
 
     def reset(self) -> None:
@@ -74,6 +76,7 @@ class Meter:
             self.sums["weighted"] += loss * count
             self.sums["count"] += count
             self.sums["total"] += loss
+            self.latest = {"step": step, "batch_loss": loss}
             if point:
                 # A step that fp16 skips has no finite norm.
                 point["values"] |= {"batch_loss": loss} | {key: one for key, one in read.items() if math.isfinite(one)}

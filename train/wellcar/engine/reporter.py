@@ -12,12 +12,15 @@ from torch import nn
 from wellcar.base import console
 from wellcar.base.console import print_metrics
 from wellcar.engine.evaluate import finite
+from wellcar.engine.meter import Meter
 from wellcar.journal.events import Event
 from wellcar.journal.writer import Journal
 
 _LINE_SECONDS = 30
+_METRIC_LINE_SECONDS = 60
 # A user's code that logs one of these keeps the name to itself.
 _GIVE_WAY = {"grad_norm", "loss_scale", "tokens_per_sec", "peak_gpu_memory_mb"}
+_PRINTED = ("lr", "grad_norm")
 _DEPTH = 3
 
 
@@ -97,6 +100,8 @@ class Reporter:
     def __init__(self, journal: Journal | None, progress: Progress, is_main: bool) -> None:
         self._journal, self.progress, self._is_main = journal, progress, is_main
         self._warned: set[str] = set()
+        self._printed = time.monotonic()
+        self._unprinted: dict[str, float] = {}
 
     def note(self, kind: str, **fields: Any) -> None:
         if self._journal:
@@ -106,14 +111,27 @@ class Reporter:
         if self._journal and points:
             self._journal.extend({**point, "values": self._unclaimed(point["values"])} for point in points)
 
-    def steps(self, points: list[Event], epoch: int, step: int, loss: float, token_rate: float | None) -> None:
+    def steps(self, meter: Meter, epoch: int, step: int) -> None:
+        points = meter.flush()
         self.points(points)
+        if points:
+            self._unprinted = {name: value for name, value in points[-1]["values"].items() if name in _PRINTED}
         if self._is_main:
-            self.progress.show(epoch, step, loss, token_rate)
+            self._print_now_and_then(meter.latest)
+            self.progress.show(epoch, step, meter.loss, meter.token_rate)
+
+    def _print_now_and_then(self, latest: Mapping[str, float]) -> None:
+        """A platform that only scrapes metric lines would otherwise show nothing until a long epoch has ended."""
+        now = time.monotonic()
+        if latest and now - self._printed >= _METRIC_LINE_SECONDS:
+            users = self._journal.users_metrics if self._journal else ()
+            self.progress.hide()
+            print_metrics({name: value for name, value in {**latest, **self._unprinted}.items() if name not in users})
+            self._printed, self._unprinted = now, {}
 
     def epoch(self, epoch: int, step: int, metrics: Mapping[str, float], seconds: Mapping[str, float]) -> None:
         self.progress.hide()
-        values = self._publish(metrics)
+        values, self._printed = self._publish(metrics), time.monotonic()
         self.note("metrics", step=step, scope="epoch", epoch=epoch, values=values, seconds=seconds)
         scores = describe_scores(values)
         console.say(
