@@ -23,6 +23,11 @@ def test_channels_and_outputs_come_from_every_kind_of_variable(tmp_path):
     assert str(request.platform.checkpoints) == "/mnt/checkpoints"
 
 
+def test_a_stop_has_100_seconds_unless_the_job_says_otherwise():
+    assert read_request([], AZURE).stop_timeout == 100
+    assert read_request(["--stop_timeout", "20"], AZURE).stop_timeout == 20
+
+
 def test_the_platforms_own_keys_are_no_error_but_the_users_are():
     environ = AZURE | {"AZUREML_SWEEP_lr": "0.5", "AML_PARAMETER_Node_Count": "2", "AZUREML_PARAMETER_region": "x"}
     request = read_request(["--compile", "True"], environ)
