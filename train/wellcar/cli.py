@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from wellcar import __version__
-from wellcar.base import console, secrets
+from wellcar.base import console, secrets, streams
 from wellcar.base.errors import JobError, UserError
 from wellcar.base.processes import import_quickly, switch_off_telemetry
 
@@ -29,6 +29,7 @@ _LOAD_TORCH = ("predict", "evaluate", "serve")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    streams.open_closed()
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] in (["--help"], ["-h"], ["help"]):
         print(_usage())
