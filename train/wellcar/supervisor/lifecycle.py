@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from wellcar.base import console
+from wellcar.base import console, streams
 from wellcar.base.errors import UserError
 from wellcar.job.channel import Channel
 from wellcar.job.job import Cluster, Job
@@ -52,7 +52,7 @@ class Supervisor:
 
     def run(self, work: Callable[["Supervisor", Request], Outcome]) -> int:
         self.deadline.listen()
-        with self.cleanup:
+        with streams.forwarded(lambda: self.deadline.left("exit")), self.cleanup:
             try:
                 with self.deadline.interruptible():
                     request = read_request(self.argv, os.environ)
