@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from wellcar.base import console, secrets
+from wellcar.base import console, secrets, streams
 from wellcar.base.errors import UserError
 from wellcar.engine import randomness
 from wellcar.engine.batches.loader import LoaderBatches
@@ -98,6 +98,7 @@ class Trainer:
 
         After SIGTERM it saves and raises SystemExit(143); after Ctrl-C it saves and raises KeyboardInterrupt.
         """
+        streams.open_closed()
         settings = self._settings
         if num_epochs is not None:
             settings = settings.model_copy(update={"epochs": validate(Settings, {"epochs": num_epochs}).epochs})
