@@ -11,7 +11,8 @@ from typing import Any
 from wellcar.base import console
 from wellcar.base.errors import JobError, UserError
 from wellcar.commands.parser import MODEL_HELP, Parser, workspace
-from wellcar.model.description import DESCRIPTION, MLMODEL, SavedModel, open_model
+from wellcar.model.description import SavedModel, open_model
+from wellcar.model.replace import DESCRIPTION, MLMODEL
 from wellcar.storage.location import fetch
 from wellcar.tracking.tracker import legal
 from wellcar.tracking.trackers.mlflow_runs import NoRegistryError, register_model

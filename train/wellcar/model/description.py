@@ -13,6 +13,7 @@ from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.base.secrets import HIDDEN
 from wellcar.job.channel import Channel, is_marker
+from wellcar.model.replace import DESCRIPTION, whole_model
 from wellcar.settings.values import canonical
 from wellcar.storage.archive import is_archive, unpack
 from wellcar.storage.location import bring_here
@@ -20,8 +21,6 @@ from wellcar.tasks.catalogue import BUILT_IN
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.pth"
-DESCRIPTION = "model.json"
-MLMODEL = "MLmodel"
 # Where a model lies below what people point at: an output folder, or SageMaker's JOB/output/model.tar.gz.
 _USUAL_PLACES = ("model", "model.tar.gz", "latest", "output", "outputs")
 
@@ -40,6 +39,13 @@ class SavedModel:
     complete: bool = True
     withheld: tuple[str, ...] = ()
     """The settings that were not saved, or not whole, because they looked like secrets."""
+    written: int | None = None
+    """When its description was written."""
+
+    def check_unchanged(self) -> None:
+        """Call it after reading the files. An export removes the description before it touches any of them."""
+        if self.written is not None and self.written != _written(self.folder / DESCRIPTION):
+            raise UserError(f"The model in {self.folder} was replaced while it was being loaded. Try again.")
 
 
 def open_model(location: str | Path, scratch: Path) -> SavedModel:
@@ -71,6 +77,8 @@ def warn_of_withheld(saved: SavedModel, given: Iterable[str]) -> None:
 
 def _find(path: Path, scratch: Path, name: str) -> Path:
     """The model's description or, failing that, its weights."""
+    if path.name in (DESCRIPTION, WEIGHTS):
+        path = whole_model(path.parent) / path.name
     path.stat()
     for _ in range(8):
         if path.is_file() and (path.name == DESCRIPTION or path.suffix in (".pth", ".pt")):
@@ -80,6 +88,7 @@ def _find(path: Path, scratch: Path, name: str) -> Path:
             path = _unpacked(path, scratch)
         if not path.is_dir():
             raise UserError(f"{name} is not a model. Give a model folder, or its model.tar.gz.")
+        path = whole_model(path)
         entries = sorted(entry.name for entry in path.iterdir() if not is_marker(entry.name))
         inner = next((place for place in (DESCRIPTION, WEIGHTS, *_USUAL_PLACES) if place in entries), None)
         if inner is None and len(entries) != 1:
@@ -101,8 +110,15 @@ def _unpacked(archive: Path, scratch: Path) -> Path:
     return folder
 
 
+def _written(file: Path) -> int | None:
+    try:
+        return file.stat().st_mtime_ns
+    except OSError:
+        return None
+
+
 def _describe(file: Path) -> SavedModel:
-    folder = file.parent
+    folder, written = file.parent, _written(file)
     try:
         fields = json.loads(file.read_bytes())
         if fields["format_version"] > FORMAT_VERSION:
@@ -121,6 +137,7 @@ def _describe(file: Path) -> SavedModel:
             fields["metrics"],
             fields["complete"],
             tuple(name for name, value in fields["settings"].items() if HIDDEN in json.dumps(value)),
+            written,
         )
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None

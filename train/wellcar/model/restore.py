@@ -84,8 +84,10 @@ def restore(saved: SavedModel, scratch: Path, values: Mapping[str, Any]) -> Rest
         task.folder = saved.folder
         with torch.random.fork_rng(devices=[]):
             network = task.model()
+    weights = read_weights(saved.weights)
+    saved.check_unchanged()
     try:
-        network.load_state_dict(read_weights(saved.weights))
+        network.load_state_dict(weights)
     except RuntimeError as error:
         reason = " ".join(str(error).split())[:400]
         raise UserError(f"{saved.weights} does not fit the model that its settings describe. {reason}") from None

@@ -1,4 +1,4 @@
-"""Write a model folder, which is an MLflow model too. `model.json` goes last, so a folder that has it is whole."""
+"""Write a model folder, which is an MLflow model too."""
 
 import json
 import platform
@@ -20,7 +20,8 @@ from wellcar.base.errors import UserError
 from wellcar.base.secrets import is_secret, redact
 from wellcar.engine.task import Task
 from wellcar.job.code import imported_names, keep_task, requirement_lines
-from wellcar.model.description import DESCRIPTION, FORMAT_VERSION, MLMODEL, WEIGHTS
+from wellcar.model.description import FORMAT_VERSION, WEIGHTS
+from wellcar.model.replace import DESCRIPTION, MLMODEL, list_files, replacing
 from wellcar.settings.schema import Settings, affects_result
 from wellcar.tasks.catalogue import task_file
 
@@ -42,27 +43,26 @@ def write_model(
     complete: bool,
 ) -> None:
     """`model` holds `weights`. A model from the library Trainer has no task name, and is only its weights."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in (DESCRIPTION, MLMODEL):
-        (folder / name).unlink(missing_ok=True)
-    with (folder / WEIGHTS).open("wb") as file:
-        torch.save(dict(weights), file)
-    task.export(model, folder)
-    settings = task.settings.model_dump(mode="json")
-    description: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "wellcar_version": __version__,
-        "complete": complete,
-        "task": settings["task"] and _keep_code(task, folder),
-        "model_class": type(model).__name__,
-        "settings": redact({name: value for name, value in settings.items() if _kept(name, task.settings)}),
-        "metrics": dict(metrics),
-        "classes": task.state.get("classes") if isinstance(task.state, dict) else None,
-        "preprocessing": task.state,
-    }
-    if settings["task"] and type(task).predict is not Task.predict:
-        _write_mlflow_model(folder, task)
-    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
+    with replacing(folder) as staged:
+        with (staged / WEIGHTS).open("wb") as file:
+            torch.save(dict(weights), file)
+        task.export(model, staged)
+        settings = task.settings.model_dump(mode="json")
+        description: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "wellcar_version": __version__,
+            "complete": complete,
+            "task": settings["task"] and _keep_code(task, staged),
+            "model_class": type(model).__name__,
+            "settings": redact({name: value for name, value in settings.items() if _kept(name, task.settings)}),
+            "metrics": dict(metrics),
+            "classes": task.state.get("classes") if isinstance(task.state, dict) else None,
+            "preprocessing": task.state,
+        }
+        if settings["task"] and type(task).predict is not Task.predict:
+            _write_mlflow_model(staged, task)
+        description["files"] = list_files(staged)
+        (staged / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
 
 
 def _kept(setting: str, settings: Settings) -> bool:

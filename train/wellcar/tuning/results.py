@@ -15,7 +15,7 @@ from wellcar.base import console
 from wellcar.base.console import print_metrics
 from wellcar.job.job import Job
 from wellcar.journal.events import FILE_NAME
-from wellcar.model.description import DESCRIPTION
+from wellcar.model.replace import DESCRIPTION, list_files, replacing
 from wellcar.report import plots
 from wellcar.report.page import load_template, write_report
 from wellcar.report.plots import BOTTOM, LEFT, RIGHT, TOP, Axis
@@ -36,17 +36,10 @@ def publish_best(job: Job, ledger: Ledger, final: bool) -> bool:
     if best is None:
         return False
     source = output / best.folder
-    # The description goes last: with it, a folder counts as a whole model.
-    (job.folders.model / DESCRIPTION).unlink(missing_ok=True)
-    _remove_other_trials_files(job, ledger)
-    shutil.copytree(
-        source / "model",
-        job.folders.model,
-        ignore=lambda folder, _: [DESCRIPTION] if folder == str(source / "model") else [],
-        copy_function=shutil.copyfile,
-        dirs_exist_ok=True,
-    )
-    shutil.copyfile(source / "model" / DESCRIPTION, job.folders.model / DESCRIPTION)
+    # An earlier best of another architecture may have left files that a loader would take for this one's.
+    stale = {name for trial in ledger.trials.values() for name in list_files(output / trial.folder / "model")}
+    with replacing(job.folders.model, stale) as staged:
+        shutil.copytree(source / "model", staged, copy_function=shutil.copyfile, dirs_exist_ok=True)
     for name in ("metrics.json", "model_summary.txt"):
         shutil.copyfile(source / name, output / name)
     about = {"trial": best.number, "params": best.params, "metric": best.metric, "value": best.value}
@@ -64,15 +57,6 @@ def publish_best(job: Job, ledger: Ledger, final: bool) -> bool:
         journal.artifact(job.folders.model, "model")
         print_metrics({name: value for name, value in metrics.items() if "_baseline_" not in name})
     return True
-
-
-def _remove_other_trials_files(job: Job, ledger: Ledger) -> None:
-    """An earlier best of another architecture may have left files that a loader would take for this one's."""
-    for trial in ledger.trials.values():
-        folder = job.folders.output / trial.folder / "model"
-        for file in folder.rglob("*"):
-            if file.is_file():
-                (job.folders.model / file.relative_to(folder)).unlink(missing_ok=True)
 
 
 @dataclass

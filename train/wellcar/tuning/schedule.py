@@ -12,7 +12,7 @@ import numpy as np
 
 from wellcar.base import console
 from wellcar.job.job import Job
-from wellcar.model.description import DESCRIPTION
+from wellcar.model.replace import DESCRIPTION
 from wellcar.settings.sweep import Dimension, Sweep
 from wellcar.supervisor.outcome import Outcome, stopped_by, write_failure
 from wellcar.supervisor.stop import Deadline, Interrupted
