@@ -2,14 +2,18 @@
 
 import contextlib
 import dataclasses
+import json
 import shutil
 import sqlite3
+import types
 
 import pytest
 
 from support.jobs import wellcar
 from support.sweeps import diary, write_sweep
+from support.toy import toy_job
 from wellcar.base.errors import UserError
+from wellcar.base.heartbeat import Heartbeat
 from wellcar.settings.values import merge
 from wellcar.staging.request import read_request
 from wellcar.staging.resolve import resolve
@@ -17,11 +21,12 @@ from wellcar.storage.store import open_store
 from wellcar.supervisor.outcome import Outcome
 from wellcar.supervisor.record import Record
 from wellcar.supervisor.stop import Deadline
+from wellcar.tracking.user_log import attach
 from wellcar.tuning.results import publish_best, write_comparison
 from wellcar.tuning.schedule import Schedule
 from wellcar.tuning.sweep import read_plan, sweep_job
 from wellcar.tuning.trials import Ledger, Trials
-from wellcar.worker.trial import prepared_task
+from wellcar.worker.trial import prepared_task, run_trial
 
 
 class Driver:
@@ -202,3 +207,34 @@ def test_trials_with_other_seeds_do_not_share_a_preparation(tmp_path):
         for params in ({"seed": 1}, {"seed": 2}):
             prepared_task(dataclasses.replace(driver.job, values=merge(driver.job.values, params)), params)
     assert diary(tmp_path) == ["prepare"] * 2
+
+
+def test_evaluations_inside_one_epoch_are_a_trials_points_and_outlast_a_restart(tmp_path, monkeypatch):
+    heard = []
+
+    def verdict(seconds):
+        heard.append(json.loads(report.read_bytes()))
+        report.unlink()
+
+    report, data = tmp_path / "report.json", toy_job(tmp_path / "toy")
+    settings = {"task": data["task"], "validation": str(data["validation"]), "epochs": 1, "eval_every": 2}
+    settings["train"] = str(data["train"])
+    with Driver(tmp_path, space={"lr": [0.01, 0.02]}, **settings) as driver:
+        trial, job = driver.schedule.start_next()
+        with monkeypatch.context() as patch:
+            for name, value in {"RANK": "0", "WORLD_SIZE": "1"}.items():
+                patch.setenv(name, value)
+            patch.setattr("wellcar.worker.trial.time", types.SimpleNamespace(sleep=verdict))
+            patch.setattr("wellcar.engine.stop.StopRequest.listening", lambda self: contextlib.nullcontext())
+            assert run_trial(Heartbeat(), job, trial.params, 0, report).code == 0
+            attach(None)
+        assert [(point["epoch"], point["last"]) for point in heard] == [(1, False), (2, False), (3, True)]
+    with Driver(tmp_path, space={"lr": [0.01, 0.02]}, **settings) as driver:
+        trial, _ = driver.schedule.start_next()
+        assert (trial.unit, trial.curve) == ("evaluation", [(point["epoch"], point["value"]) for point in heard])
+        driver.schedule.goes_on(trial, heard[-1])
+        other, _ = driver.schedule.start_next()
+        worse = {**heard[0], "value": 9}
+        assert not driver.schedule.goes_on(other, worse)
+        driver.schedule.ended(other, worse)
+        assert other.message.startswith("Stopped early: after evaluation 1 ")

@@ -16,7 +16,7 @@ from wellcar.journal.facts import LaterFormatError
 from wellcar.report.numbers import duration, figure
 from wellcar.report.summary import summarise
 from wellcar.settings.schema import affects_result
-from wellcar.settings.values import canonical
+from wellcar.settings.values import canonical, short_name
 
 _MOST_METRICS = 4
 _ALSO_SHOWN = ("run_name", "script", "script_args", "train", "validation", "test", "init_from", "max_steps")
@@ -29,6 +29,7 @@ class Row:
     started: int
     seconds: float
     epochs: int
+    best_step: int | None
     monitor: str | None
     mode: str | None
     params: dict[str, Any]
@@ -49,7 +50,10 @@ def main(argv: Sequence[str]) -> int:
     for name in metrics:
         _check(name, known)
     if args.sort:
-        _check(args.sort, known | {name for row in rows for name in row.params})
+        given = {name for row in rows for name in row.params}
+        if args.sort not in known | given and f"wellcar_{args.sort}" in given:
+            args.sort = f"wellcar_{args.sort}"
+        _check(args.sort, known | given)
         metrics += [args.sort] if args.sort in known - set(metrics) else []
     rows = _sorted(rows, args.sort)
     if args.json:
@@ -87,6 +91,7 @@ def _read(folder: Path) -> Row | None:
         started=run.attempts[0].started,
         seconds=run.duration,
         epochs=run.epochs,
+        best_step=run.best["step"] if run.best else None,
         monitor=begin.get("monitor"),
         mode=begin.get("mode"),
         params=run.facts.params,
@@ -139,10 +144,12 @@ def _table(rows: Sequence[Row], metrics: Sequence[str]) -> str:
         and len({(str(row.params.get("task")), str(row.params.get(name))) for row in described})
         > (1 if name == "task" else len(tasks))
     ]
-    lines = [["run", "status", *differing, *metrics, "epochs", "time"]]
+    by_step = any(row.params.get("wellcar_eval_every") for row in rows)
+    lines = [["run", "status", *map(short_name, differing), *metrics, *["best step"] * by_step, "epochs", "time"]]
     for row in rows:
         settings = [_cell(row.params.get(name)) for name in differing]
         scores = [figure(row.metrics[name]) if name in row.metrics else "-" for name in metrics]
+        scores += [_cell(row.best_step)] * by_step
         lines.append([str(row.folder), row.status, *settings, *scores, str(row.epochs), duration(row.seconds)])
     lines = [["".join(char if char.isprintable() else " " for char in cell) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

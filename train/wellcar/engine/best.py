@@ -1,4 +1,4 @@
-"""Which epoch was the best, and whether to stop waiting for a better one. `wellcar runs` uses this without torch."""
+"""Which weights were the best, and whether to stop waiting for better ones. `wellcar runs` uses this without torch."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -42,6 +42,8 @@ class Best:
     mode: str
     patience: int
     epoch: int = 0
+    """From 1, or 0 while nothing has been scored."""
+    step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     stale: int = 0
     weights: dict[str, Any] | None = None
@@ -53,21 +55,26 @@ class Best:
         return cls(monitor, monitor_mode(monitor or "loss", settings.monitor_mode), settings.patience)
 
     @property
+    def by_validation(self) -> bool:
+        return (self.monitor or "").startswith("val_")
+
+    @property
     def exhausted(self) -> bool:
         return 0 < self.patience <= self.stale
 
-    def consider(self, epoch: int, metrics: Mapping[str, float]) -> bool:
-        """Note an epoch's finite metrics. True if its weights are to be kept aside."""
+    def consider(self, epoch: int, step: int, metrics: Mapping[str, float]) -> bool:
+        """Note the finite metrics of the weights at `step`. True if those are to be kept aside."""
         if self.monitor in self.metrics:
             old, new = self.metrics[self.monitor], metrics.get(self.monitor)
             if new is None or (new >= old if self.mode == "min" else new <= old):
                 self.stale += 1
                 return False
-        self.epoch, self.metrics, self.stale = epoch, dict(metrics), 0
+        self.epoch, self.step, self.metrics, self.stale = epoch, step, dict(metrics), 0
         return self.monitor is not None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "metrics": self.metrics, "stale": self.stale}
+        return {"epoch": self.epoch, "step": self.step, "metrics": self.metrics, "stale": self.stale}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.epoch, self.metrics, self.stale = state["epoch"], state["metrics"], state["stale"]
+        self.step = state.get("step")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from wellcar.base import console
 from wellcar.base.errors import Diverged, UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.engine.batches.dataset import Batches, RankBatch
+from wellcar.engine.batches.loader import generators_kept
 from wellcar.engine.best import check_monitor
 from wellcar.engine.device import is_out_of_memory
 from wellcar.engine.distributed.world import Votes
@@ -60,6 +61,8 @@ class Loop:
     length: Length
     schedule: Schedule
     validation: Batches | None
+    eval_every: int | None
+    eval_on_start: bool
     saving: Saving
     reporter: Reporter
     heartbeat: Heartbeat
@@ -67,14 +70,20 @@ class Loop:
     votes: Votes
     paused: float = 0
     """Seconds of this step that were not spent on training, and do not count towards its speed."""
+    on_judged: Callable[[int, Mapping[str, float]], None] | None = None
+    """Hears the metrics that competed for the best, with the number of their epoch or evaluation."""
     _warm: bool = False
+    _unsaved: bool = False
     _batches: Iterator[RankBatch] | None = None
 
     def run(self) -> None:
         """Train to the end. If asked to stop, save and raise Stopped."""
         try:
             while not self.finished():
-                if self._out_of_steps() or not self.step():
+                if self._evaluation_due():
+                    self._heed(*self.votes.collect())
+                    self._evaluate_step()
+                elif self._cut_short() or not self.step():
                     self._heed(*self.votes.collect())
                     self._end_epoch()
         except Stopped:
@@ -83,7 +92,7 @@ class Loop:
         finally:
             self._batches = None
             self.reporter.progress.hide()
-        if self._warm:
+        if self._unsaved:
             self.saving.save(wait=True)
 
     def step(self) -> bool:
@@ -111,12 +120,35 @@ class Loop:
         return True
 
     def finished(self) -> bool:
+        return self.trained() and not self._evaluation_due()
+
+    def trained(self) -> bool:
+        """Whether the last step has been taken, and its epoch reported."""
         state = self.state
         over = state.stop_requested or state.best.exhausted or self.length.reached(state.epoch, state.step)
-        return over and state.scored_at == state.step and (state.batches.position == 0 or self._out_of_steps())
+        return over and state.scored_at == state.step and (state.batches.position == 0 or self._cut_short())
 
-    def _out_of_steps(self) -> bool:
-        return self.state.step == self.length.max_steps
+    @property
+    def judges_evaluations(self) -> bool:
+        """Whether evaluations, and not epochs, pick the best weights and count towards `patience`."""
+        return bool(self.eval_every) and self.state.best.by_validation
+
+    @property
+    def unit(self) -> str:
+        return "evaluation" if self.judges_evaluations else "epoch"
+
+    def _cut_short(self) -> bool:
+        """Whether training ends at this step, even if its epoch has batches left."""
+        state = self.state
+        return state.step == self.length.max_steps or (self.judges_evaluations and state.best.exhausted)
+
+    def _evaluation_due(self) -> bool:
+        step = self.state.step
+        if step == 0:
+            return self.eval_on_start and self.state.evaluated_at is None
+        if not self.eval_every or self.state.evaluated_at == step:
+            return False
+        return step % self.eval_every == 0 or self.trained()
 
     def _heed(self, stop: bool, save: bool) -> None:
         if stop:
@@ -140,7 +172,7 @@ class Loop:
         state.batches.position += 1
         state.step = self.heartbeat.step = state.step + 1
         state.meter.add(state.step, loss, count, batch.samples, batch.tokens, state.stepper.readings)
-        self._warm = True
+        self._warm = self._unsaved = True
         for callback in state.callbacks:
             callback.on_step(state)
         return True
@@ -149,35 +181,73 @@ class Loop:
         state, epoch = self.state, self.state.epoch + 1
         if not state.batches.position:
             raise UserError(f"The loader gave no batch in epoch {epoch}. It is empty, or can be read only once.")
-        metrics = self._validate(epoch)
+        if self.eval_every and state.evaluated_at != state.step and self.length.reached(epoch, state.step):
+            self._evaluate_step()
+        metrics = self._report_epoch(epoch)
         # An epoch that max_steps cut short stays open, so that a higher limit goes on from the same batch.
-        if not self._out_of_steps() or state.batches.position == state.batches.steps:
+        if not self._cut_short() or state.batches.position == state.batches.steps:
             state.batches.next_epoch()
             state.meter.reset()
         for callback in state.callbacks:
             callback.on_epoch(state, metrics)
         (state.stop_requested,) = state.world.any(state.stop_requested)
+        if self.on_judged and not self.judges_evaluations:
+            self.on_judged(epoch, metrics)
 
-    def _validate(self, epoch: int) -> dict[str, float]:
-        """Evaluate, keep the weights if they are the best so far, and report. Returns the finite metrics."""
+    def _report_epoch(self, epoch: int) -> dict[str, float]:
+        """Returns the finite metrics. With `eval_every`, the scores among them are the latest evaluation's."""
         state = self.state
-        draining = time.monotonic()
-        self._flush()  # A GPU may still be many steps behind.
-        began = time.monotonic()
-        state.meter.seconds["compute"] += began - draining
-        scores = self.evaluate(self.validation, "val").values if self.validation else {}
-        if not math.isfinite(scores.get("val_loss", 0)):
-            raise Diverged(f"The validation loss is {scores['val_loss']} at step {state.step}.")
+        self._drain()
+        scores = self._validate() if self.validation and not self.eval_every else {}
         self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
-        state.meter.seconds["evaluation"] += time.monotonic() - began
         metrics = state.world.broadcast({**state.meter.epoch_metrics(), **self._peak_memory(), **scores})
+        of_these_weights = metrics | state.scores if state.evaluated_at == state.step else metrics
+        if not self.judges_evaluations:
+            self._judge(epoch, of_these_weights)
+        self.reporter.epoch(epoch, state.step, metrics, state.meter.seconds)
+        state.scored_at, self._warm, self._unsaved = state.step, True, True
+        return finite(metrics | state.scores if self.eval_every else metrics)
+
+    def _evaluate_step(self) -> None:
+        """An evaluation that `eval_every` or `eval_on_start` asks for. Training goes on as if there had been none."""
+        state, best = self.state, self.state.best
+        epoch = max(1, state.epoch + bool(state.batches.position))
+        self._drain()
+        with generators_kept(state.batches, self.validation):
+            scores = self._validate()
+        if best.by_validation:
+            so_far = {**state.meter.epoch_metrics(), **self._peak_memory()} if state.batches.position else {}
+            self._judge(epoch, state.world.broadcast(so_far) | scores)
+        elif best.step == state.step:
+            best.metrics |= finite(scores)
+        number = -(-state.step // (self.eval_every or 1))
+        self.reporter.evaluation(epoch, state.step, number, scores)
+        state.evaluated_at, state.scores, self._unsaved = state.step, finite(scores), True
+        if self.on_judged and best.by_validation:
+            self.on_judged(number, state.scores)
+
+    def _drain(self) -> None:
+        """A GPU may still be many steps behind."""
+        began = time.monotonic()
+        self._flush()
+        self.state.meter.seconds["compute"] += time.monotonic() - began
+
+    def _validate(self) -> dict[str, float]:
+        assert self.validation
+        state, began = self.state, time.monotonic()
+        scores = self.evaluate(self.validation, "val").values
+        if not math.isfinite(scores["val_loss"]):
+            raise Diverged(f"The validation loss is {scores['val_loss']} at step {state.step}.")
+        state.meter.seconds["evaluation"] += time.monotonic() - began
+        return scores
+
+    def _judge(self, epoch: int, metrics: Mapping[str, float]) -> None:
+        """Keep the weights if they are the best so far."""
+        state = self.state
         if state.best.monitor:
             check_monitor(state.best.monitor, metrics)
-        if state.best.consider(epoch, finite(metrics)):
+        if state.best.consider(epoch, state.step, finite(metrics)):
             state.best.weights = state.weights()
-        self.reporter.epoch(epoch, state.step, metrics, state.meter.seconds)
-        state.scored_at, self._warm = state.step, True
-        return finite(metrics)
 
     def evaluate(self, batches: Batches, prefix: str) -> Scores:
         """Raises Stopped if asked to stop. Scoring changes nothing, so a resumed job does it again."""

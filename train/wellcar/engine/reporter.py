@@ -139,6 +139,13 @@ class Reporter:
             f"{metrics['secs_time_per_epoch']:.2f} s{scores and f'; {scores}'}"
         )
 
+    def evaluation(self, epoch: int, step: int, number: int, scores: Mapping[str, float]) -> None:
+        self.progress.hide()
+        values = self._publish(scores)
+        self.note("metrics", step=step, scope="evaluation", number=number, values=values)
+        where = f"{self.progress.label(epoch)}, step {step}" if step else "Before training"
+        console.say(f"{where}: {describe_scores(values)}")
+
     def final(self, step: int, best: Mapping[str, float], test: Mapping[str, float]) -> None:
         baselines = {name: value for name, value in finite({**best, **test}).items() if "_baseline_" in name}
         if values := {**self._publish(test), **baselines}:

@@ -72,6 +72,9 @@ class Session:
             raise UserError(
                 f"monitor is {settings.monitor}, but there is no validation data. Give some, or monitor loss."
             )
+        if (settings.wellcar_eval_every or settings.wellcar_eval_on_start) and validation is None:
+            name = "eval_every" if settings.wellcar_eval_every else "eval_on_start"
+            raise UserError(f"{name} is set, but there is no validation data. Give some, or leave {name} out.")
         default = "loss" if settings.patience else None
         if validation and (keep_best or settings.patience):
             default = "val_loss"
@@ -100,6 +103,8 @@ class Session:
             length=length,
             schedule=Schedule(optimizer, settings, length.total_steps),
             validation=validation,
+            eval_every=settings.wellcar_eval_every,
+            eval_on_start=settings.wellcar_eval_on_start,
             saving=Saving(self.state, checkpoint_every, reporter, io.heartbeat),
             reporter=reporter,
             heartbeat=io.heartbeat,
@@ -171,7 +176,7 @@ class Session:
         if state.world.device.type == "cuda" and (driver := driver_version()):
             tags["gpu_driver"] = driver
         loop.reporter.note("tags", values={name: str(value) for name, value in tags.items()})
-        loop.reporter.note("begin", step=state.step, monitor=state.best.monitor, mode=state.best.mode)
+        loop.reporter.note("begin", step=state.step, monitor=state.best.monitor, mode=state.best.mode, unit=loop.unit)
 
     def _check_monitor(self) -> None:
         """A misspelt name must not cost an epoch. Only running the metrics shows which names they give."""
@@ -194,7 +199,9 @@ class Session:
     def _finish(self, weights: Mapping[str, torch.Tensor]) -> Result:
         state, loop, best = self.state, self.loop, self.state.best
         if best.exhausted:
-            console.say(f"Stopped early: no better {best.monitor} in {best.patience} epochs.")
+            console.say(f"Stopped early: no better {best.monitor} in {best.patience} {loop.unit}s.")
+        if best.step == 0:
+            console.warn(f"Training did not improve on the starting weights' {best.monitor}, so those are the model.")
         scores, metrics = None, dict(best.metrics)
         if self._test:
             scores = loop.evaluate(self._test, "test")
@@ -205,9 +212,8 @@ class Session:
         if scores and scores.chart:
             loop.reporter.note("chart", name="test" if self._test else "validation", chart=scores.chart)
         if summary := describe_scores(metrics):
-            console.say(
-                f"{f'Best epoch, by {best.monitor}' if best.monitor else 'Last epoch'}: {best.epoch}. {summary}"
-            )
+            unit, at = ("step", best.step) if loop.judges_evaluations or best.step == 0 else ("epoch", best.epoch)
+            console.say(f"{f'Best {unit}, by {best.monitor}' if best.monitor else 'Last epoch'}: {at}. {summary}")
         for callback in state.callbacks:
             callback.on_end(state, metrics)
         return Result(weights, metrics, complete=True)
@@ -219,4 +225,6 @@ class Session:
         if not (best.monitor and best.epoch):
             return self.state.weights()
         self.state.parallel.load_weights(best.weights)
+        if best.step is not None:
+            self.loop.reporter.note("best", step=best.step, monitor=best.monitor, value=best.metrics.get(best.monitor))
         return best.weights or {}

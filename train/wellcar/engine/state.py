@@ -36,6 +36,10 @@ class TrainingState:
         self.step = 0
         self.scored_at = 0
         """The step after which an epoch's metrics were last taken."""
+        self.evaluated_at: int | None = None
+        """The step of the last evaluation that `eval_every` or `eval_on_start` asked for."""
+        self.scores: dict[str, float] = {}
+        """What that evaluation found."""
         self.stop_requested = False
         self.defaults: Mapping[str, Any] = {}
         """The values of the settings that were not given. They are read before there is a state to load them into."""
@@ -87,6 +91,8 @@ class TrainingState:
             "meter": Part.of(Kind.REPLICATED, self.meter),
             "step": Part.attribute(Kind.REPLICATED, self, "step"),
             "scored_at": Part.attribute(Kind.REPLICATED, self, "scored_at"),
+            "evaluated_at": Part.attribute(Kind.REPLICATED, self, "evaluated_at"),
+            "scores": Part.attribute(Kind.REPLICATED, self, "scores"),
             "told_to_stop": Part(
                 Kind.REPLICATED, lambda: world.any(self.stop_requested)[0], partial(setattr, self, "stop_requested")
             ),

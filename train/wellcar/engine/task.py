@@ -56,7 +56,7 @@ class Callback:
         """After each optimizer step. The gradients are still there."""
 
     def on_epoch(self, run: Run, metrics: Mapping[str, float]) -> None:
-        """After each epoch has been scored."""
+        """After each epoch has been scored. With `eval_every`, the scores are the latest evaluation's, if any."""
 
     def on_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         """After a finished run, with the weights to be saved in the model, and their metrics."""

@@ -3,9 +3,10 @@
 | kind | fields |
 |---|---|
 | start | format_version, run, attempt, name, fingerprint, platform, tracking; optionally withheld |
-| begin | step, monitor, mode: the loop starts, from a checkpoint if step is above 0 |
+| begin | step, monitor, mode: the loop starts, from a checkpoint if step is above 0. unit: what `patience` counts |
 | params, tags | values |
-| metrics | step, values, scope; epoch (from 1) and seconds where the scope is `epoch` |
+| metrics | step, values, scope; epoch (from 1) and seconds where the scope is `epoch`; number for an `evaluation` |
+| best | step, monitor, value: of the weights that are being saved as the model |
 | histograms | step, values: for each name, `counts` in equal bins from `low` to `high` |
 | artifact | path, relative to the journal's folder; role; for a model, stamp |
 | saved | step, waited: the seconds of a save at a stop or the end; epoch and seconds of the epoch that is open |
@@ -14,10 +15,10 @@
 | joined | library: a script has begun to use it. `saved` is true if it has taken the script's model |
 | trial | number, params, folder, state, curve: only in a sweep's journal |
 
-`withheld` holds digests of the settings whose names look secret. A scope is `step`, `epoch`, `final`, `user` or
-`system`. Two flags of `metrics` say that wellcar chose the step by counting: `printed` is true for a line that a
-script printed, and `counted` for a point that a script logged without a step. `sent` names a tracker to which the
-script has given the point itself.
+`withheld` holds digests of the settings whose names look secret. A scope is `step`, `epoch`, `evaluation`, `final`,
+`user` or `system`. Two flags of `metrics` say that wellcar chose the step by counting: `printed` is true for a line
+that a script printed, and `counted` for a point that a script logged without a step. `sent` names a tracker to which
+the script has given the point itself.
 
 Every start of the job appends a `start` with the same `run` and the next `attempt`, and, unless it is killed
 outright, has a `status`. A `system` point's step is the seconds since the run first started.

@@ -111,6 +111,9 @@ def _curves(summary: Summary) -> tuple[list[plots.Plot], list[plots.Plot]]:
         topic: plots.curves(_title(topic, groups[topic]), groups[topic], restarts, summary.steps, topic in _TITLES)
         for topic in order
     }
+    for topic, plot in drawn.items():
+        if (best := summary.best) and best["monitor"] in groups[topic] and best["value"] is not None:
+            plot.mark_best(best["monitor"], best["step"], best["value"])
     speed = [drawn.pop(topic) for topic in order if topic in _TITLES and topic != "lr"]
     return list(drawn.values()), speed
 

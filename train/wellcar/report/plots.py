@@ -61,6 +61,10 @@ class Plot:
     lines: list[Line] = field(default_factory=list)
     restarts: list[float] = field(default_factory=list)
     scatter: list[tuple[float, float]] = field(default_factory=list)
+    best: tuple[float, float, str] | None = None
+
+    def mark_best(self, name: str, step: int, value: float) -> None:
+        self.best = self.x(step), self.y(value), f"best {name}: {figure(value)} at step {figure(step)}"
 
 
 def curves(title: str, series: Mapping[str, Series], restarts: Sequence[int], steps: int, from_zero: bool) -> Plot:

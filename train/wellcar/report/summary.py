@@ -73,6 +73,8 @@ class Summary:
     seconds: Counter[str] = field(default_factory=Counter)
     charts: dict[str, Any] = field(default_factory=dict)
     epochs: int = 0
+    best: Event | None = None
+    """The point at which the saved model's weights were taken, if a metric picked them."""
     left_out: bool = False
     """There were more metrics than a page can show."""
     _open: tuple[int, Mapping[str, float]] = field(default_factory=lambda: (0, {}))
@@ -86,8 +88,9 @@ class Summary:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The saved model's or, without one, the last epoch's."""
-        return self.final or {name: series.last for name, series in self.series.items() if series.scope == "epoch"}
+        """The saved model's or, without one, the latest."""
+        scored = {name: series for name, series in self.series.items() if series.scope in ("epoch", "evaluation")}
+        return self.final or {name: series.last for name, series in scored.items()}
 
     @property
     def steps(self) -> int:
@@ -130,10 +133,10 @@ def _follow(summary: Summary, item: Event) -> None:
     match item["kind"]:
         case "start":
             # They describe a model that this attempt may replace.
-            summary.final, summary.charts = {}, {}
+            summary.final, summary.charts, summary.best = {}, {}, None
         case "begin":
             attempt.first_step = attempt.last_step = item["step"]
-        case "metrics" if item.get("scope") in ("step", "epoch"):
+        case "metrics" if item.get("scope") in ("step", "epoch", "evaluation"):
             attempt.last_step = item["step"]
         case "metrics" if item.get("scope") == "final":
             summary.final |= _numbers(item["values"])
@@ -143,6 +146,8 @@ def _follow(summary: Summary, item: Event) -> None:
             summary.seconds.update({"checkpoint": item["waited"]})
         case "status":
             attempt.status, attempt.message = item["status"], item.get("message") or ""
+        case "best":
+            summary.best = item
         case "chart":
             summary.charts[item["name"]] = item["chart"]
 

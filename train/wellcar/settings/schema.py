@@ -98,7 +98,18 @@ class RecipeSettings(Model):
     monitor_mode: Literal["auto", "min", "max"] = Field(
         "auto", description="Whether lower or higher is better. `auto` tells from the metric's name."
     )
-    patience: int = Field(0, ge=0, description="Stop after this many epochs without a better `monitor`. 0 never stops.")
+    patience: int = Field(
+        0,
+        ge=0,
+        description="Stop after this many epochs, or evaluations with `eval_every`, without a better `monitor`. "
+        "0 never stops.",
+    )
+    wellcar_eval_every: int | None = Field(
+        None, ge=1, description="Steps between evaluations on the validation data. Default: at each epoch's end."
+    )
+    wellcar_eval_on_start: bool = Field(
+        False, description="Evaluate before the first step too. The starting weights are saved if none are better."
+    )
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = Field(
         "auto",
         description="The arithmetic's type. `auto` is bf16 on an Ampere or later GPU, and fp32 elsewhere.",

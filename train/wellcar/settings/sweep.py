@@ -25,7 +25,9 @@ class SweepSettings(Model):
     metric: str | None = Field(None, description="The objective. Default: `monitor`.")
     mode: Literal["min", "max"] | None = Field(None, description="Default: told from the metric's name.")
     stop_early: bool = Field(True, description="Whether ASHA stops weak trials.")
-    grace_epochs: int = Field(1, ge=1, description="Epochs that every trial gets before it can be stopped.")
+    grace_epochs: int = Field(
+        1, ge=1, description="Epochs, or evaluations with `eval_every`, that a trial gets before it can be stopped."
+    )
     parallel: int | None = Field(None, ge=1, description="Most trials at once. Default: as many as fit.")
     gpus_per_trial: float | None = Field(None, ge=0, le=1, description="Default: 1 where there are GPUs.")
     cpus_per_trial: int | None = Field(None, ge=1, description="Default: an equal share.")

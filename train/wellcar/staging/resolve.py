@@ -16,7 +16,7 @@ from wellcar.job.job import Job, Source
 from wellcar.model.description import saved_task
 from wellcar.settings.arguments import reserved_values
 from wellcar.settings.command import ONLY_FOR_SCRIPTS
-from wellcar.settings.schema import LaunchSettings, Settings, affects_result
+from wellcar.settings.schema import LaunchSettings, RecipeSettings, Settings, affects_result
 from wellcar.settings.values import canonical, literal, merge, short_name, validate
 from wellcar.staging.environment import require_torch
 from wellcar.staging.place import counted, earlier_store, identify, past_latest, place_job
@@ -126,6 +126,10 @@ def _choose_task(request: Request, channels: Channels, root: Path | None, scratc
         ours = [name for name in given if name not in foreign and _surely_ours(name, file, label)]
         _refuse_script_settings(ours)
         given = {name: value for name, value in given.items() if name not in ours}
+        for name in given.keys() - request.optional:
+            # Both spellings of a setting make the same job.
+            if f"wellcar_{name}" in RecipeSettings.model_fields and not may_declare(file, label, name):
+                given[f"wellcar_{name}"] = given.pop(name)
     else:
         given = validate(settings_class(task), values, optional=request.optional).model_dump(
             mode="json", exclude_unset=True

@@ -92,10 +92,11 @@ def _render(output: Path, space: Mapping[str, Dimension], summary: Summary) -> s
 
 
 def _curves(trials: Sequence[Trial]) -> Picture:
-    x = Axis(1, max(trial.curve[-1][0] for trial in trials), LEFT + 8, RIGHT - 8, whole=True)
+    first, unit = min(1, *(trial.curve[0][0] for trial in trials)), trials[0].unit
+    x = Axis(first, max(trial.curve[-1][0] for trial in trials), LEFT + 8, RIGHT - 8, whole=True)
     y = _objective_axis([value for trial in trials for _, value in trial.curve], trials[0].mode)
     marks = [(trial, [(x(epoch), y(value)) for epoch, value in trial.curve]) for trial in reversed(trials)]
-    return Picture(f"{trials[0].metric} by epoch", "epoch", x.ticks, y.ticks, marks)
+    return Picture(f"{trials[0].metric} by {unit}", unit, x.ticks, y.ticks, marks)
 
 
 def _spread(name: str, dimension: Dimension, trials: Sequence[Trial]) -> Picture:

@@ -83,7 +83,7 @@ class Schedule:
 
     def goes_on(self, trial: Trial, point: Mapping[str, Any]) -> bool:
         self._worked = True
-        trial.metric, trial.mode = point["metric"], point["mode"]
+        trial.metric, trial.mode, trial.unit = point["metric"], point["mode"], point.get("unit", "epoch")
         trial.note(point["epoch"], point["value"])
         promising = self._halving.goes_on(trial)
         return promising or point["last"] or trial.spared or not self._sweep.settings.stop_early
@@ -91,7 +91,9 @@ class Schedule:
     def ended(self, trial: Trial, result: Mapping[str, Any]) -> None:
         """`result` is the trial's last. Without an outcome, it is the one that ASHA stopped it for."""
         if "outcome" not in result:
-            message = f"Stopped early: after epoch {trial.curve[-1][0]} its {trial.metric} was not among the best."
+            message = (
+                f"Stopped early: after {trial.unit} {trial.curve[-1][0]} its {trial.metric} was not among the best."
+            )
             self._end(trial, "stopped early", Outcome(1, message, stopped=True))
             return
         outcome = Outcome(**result["outcome"])
@@ -144,8 +146,8 @@ class Schedule:
         self._runs.close(trial, outcome, self.deadline.left("trackers"))
         self._ledger.write(trial)
         if trial.scored:
-            epochs = f"{trial.curve[-1][0]} epoch{'s' * (trial.curve[-1][0] > 1)}"
-            console.say(f"Trial {trial.number} {state}: {trial.metric} {trial.value:.4g} in {epochs}.")
+            length = f"{trial.curve[-1][0]} {trial.unit}{'s' * (trial.curve[-1][0] > 1)}"
+            console.say(f"Trial {trial.number} {state}: {trial.metric} {trial.value:.4g} in {length}.")
         else:
             console.say(f"Trial {trial.number} {state}: {outcome.message}")
         if trial.scored and (best := self._ledger.best()):

@@ -42,7 +42,8 @@ class Trial:
     metric: str = ""
     mode: str = "min"
     curve: list[tuple[int, float]] = field(default_factory=list)
-    """The objective after each epoch."""
+    """The objective after each epoch, or after each evaluation if that is the `unit`."""
+    unit: str = "epoch"
     seconds: float = 0
     spared: bool = False
     """It runs to its end, whatever ASHA makes of it."""
@@ -120,8 +121,9 @@ class Trials:
         for item in history(record.journal.path):
             if item["kind"] == "begin":
                 trial.metric, trial.mode = item["monitor"], item["mode"]
-            elif item.get("scope") == "epoch" and trial.metric in item["values"]:
-                trial.note(item["epoch"], item["values"][trial.metric])
+                trial.unit = item.get("unit", "epoch")
+            elif item.get("scope") in ("epoch", "evaluation") and trial.metric in item["values"]:
+                trial.note(item["epoch" if item["scope"] == "epoch" else "number"], item["values"][trial.metric])
         return job
 
     def close(self, trial: Trial, outcome: Outcome, seconds: float | None) -> None:

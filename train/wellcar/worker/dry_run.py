@@ -140,6 +140,8 @@ def _times(session: Session, start: float, steps: list[float], evaluation: float
     length = session.loop.length
     total, epochs = length.total_steps or 0, length.total_epochs or 0
     step = statistics.mean(steps[1:])  # The first pays for compiling and for the allocator's growth.
+    if every := session.loop.eval_every:
+        step, evaluation = step + evaluation / every, 0
     epoch = step * (length.steps_per_epoch or 0) + evaluation
     yield "An epoch", f"about {duration(epoch)}, from {len(steps)} steps on this machine"
     whole = start + steps[0] + step * total + evaluation * epochs

@@ -1,4 +1,4 @@
-"""What a worker does for a sweep: a trial, which is an ordinary job that waits for a verdict after each epoch."""
+"""What a worker does for a sweep: a trial, an ordinary job that waits for a verdict each time it is scored."""
 
 import ast
 import contextlib
@@ -10,7 +10,7 @@ import shutil
 import textwrap
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from wellcar.base.errors import UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.base.locks import locked
 from wellcar.engine import randomness
-from wellcar.engine.session import Session
-from wellcar.engine.task import Callback, Run, Task
+from wellcar.engine.loop import Loop
+from wellcar.engine.task import Task
 from wellcar.job.job import Job
 from wellcar.settings.sweep import NO_OBJECTIVE, Sweep, check_space
 from wellcar.supervisor.outcome import Outcome
@@ -33,29 +33,23 @@ ONLY_FOR_TRAINING = {
     *("optimizer", "lr", "weight_decay", "momentum", "schedule", "warmup", "clip_norm", "patience", "precision"),
     *("batch_size", "epochs", "max_steps", "hidden", "dropout", "label_smoothing", "class_weight", "augment"),
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_modules", "gradient_checkpointing"),
+    *("eval_every", "wellcar_eval_every", "eval_on_start", "wellcar_eval_on_start"),
 }
 
 
-@dataclass
-class _Report(Callback):
+def _report(loop: Loop, file: Path, number: int, metrics: Mapping[str, float]) -> None:
     """The supervisor deletes the file if the trial is to go on, and ends this process if it is not."""
-
-    session: Session
-    file: Path
-
-    def on_epoch(self, run: Run, metrics: Mapping[str, float]) -> None:
-        loop, best = self.session.loop, self.session.state.best
-        if not best.monitor or best.monitor not in metrics:
-            return
-        point = {"epoch": run.epoch + bool(loop.state.batches.position), "last": loop.finished()}
-        draft = self.file.with_suffix(".new")
-        draft.write_text(
-            json.dumps({**point, "metric": best.monitor, "mode": best.mode, "value": metrics[best.monitor]})
-        )
-        loop.state.checkpointer.wait()
-        draft.rename(self.file)
-        while self.file.exists():
-            time.sleep(0.005)
+    state, best = loop.state, loop.state.best
+    if not best.monitor or best.monitor not in metrics:
+        return
+    last = loop.trained() or best.exhausted or state.step == loop.length.total_steps
+    point = {"epoch": number, "unit": loop.unit, "last": last}
+    draft = file.with_suffix(".new")
+    draft.write_text(json.dumps({**point, "metric": best.monitor, "mode": best.mode, "value": metrics[best.monitor]}))
+    state.checkpointer.wait()
+    draft.rename(file)
+    while file.exists():
+        time.sleep(0.005)
 
 
 def run_trial(heartbeat: Heartbeat, job: Job, params: Mapping[str, Any], workers: int | None, report: Path) -> Outcome:
@@ -71,7 +65,7 @@ def run_trial(heartbeat: Heartbeat, job: Job, params: Mapping[str, Any], workers
     session = open_session(heartbeat, job, load=load, prepare=lambda task: task.state)
     if not session.state.best.monitor:
         raise UserError(NO_OBJECTIVE)
-    session.state.callbacks = [*session.state.callbacks, _Report(session, report)]
+    session.loop.on_judged = partial(_report, session.loop, report)
     return run_session(session, job.folders.model)[0]
 
 

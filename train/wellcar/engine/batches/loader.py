@@ -1,5 +1,6 @@
 """A user's DataLoader as the loop's batch source. It is iterated as a plain loop would, so the weights are the same."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -79,7 +80,7 @@ class LoaderBatches:
         if self.epoch and getattr(self._loader, "persistent_workers", False):
             iter(self._loader)  # Only their first epoch draws a seed for the workers.
         randomness.restore(self._epoch_start["global"])
-        for generator, state in zip(self._generators(), self._epoch_start["generators"], strict=False):
+        for generator, state in zip(self.generators(), self._epoch_start["generators"], strict=False):
             generator.set_state(state)
         batches = _iterate(self._loader)
         if self.position:
@@ -88,12 +89,12 @@ class LoaderBatches:
             randomness.restore(now)
         return batches
 
-    def _generators(self) -> list[torch.Generator]:
+    def generators(self) -> list[torch.Generator]:
         found = (getattr(part, "generator", None) for part in self._parts)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def _capture(self) -> dict[str, Any]:
-        return {"global": randomness.capture(), "generators": [item.get_state() for item in self._generators()]}
+        return {"global": randomness.capture(), "generators": [item.get_state() for item in self.generators()]}
 
     def _share(self, batch: Any) -> RankBatch:
         if not isinstance(batch, list | tuple) or len(batch) != 2:
@@ -107,6 +108,18 @@ class LoaderBatches:
             MicroBatch(_rows(batch, start, limit), min(limit, size - start)) for start in range(0, size, limit)
         ]
         return RankBatch(micro_batches, size * self._world.size)
+
+
+@contextlib.contextmanager
+def generators_kept(*sets: object) -> Iterator[None]:
+    """A user's loaders may share a generator, from which each pass over any of them draws."""
+    found = [generator for one in sets if isinstance(one, LoaderBatches) for generator in one.generators()]
+    states = [generator.get_state() for generator in found]
+    try:
+        yield
+    finally:
+        for generator, state in zip(found, states, strict=True):
+            generator.set_state(state)
 
 
 def samplers(loader: Any) -> list[Any]:

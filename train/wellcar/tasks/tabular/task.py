@@ -48,10 +48,13 @@ class TabularTask(Task):
         rows = self.state["data"]["rows"]
         batch_size = 2 ** min(10, max(5, round(math.log2(math.sqrt(rows)))))
         steps = math.ceil(rows / batch_size)
+        patience = min(30, max(3, 1000 // steps))
+        if every := self.settings.wellcar_eval_every:
+            patience = max(3, math.ceil(patience * steps / every))  # As many steps, counted in evaluations.
         return {
             "batch_size": batch_size,
             "epochs": min(100, max(10, 5000 // steps)),
-            "patience": min(30, max(3, 1000 // steps)),
+            "patience": patience,
             "weight_decay": 0.01,
             # So small a network gains nothing from bf16, which would round a regression to three digits.
             "precision": "fp32",
