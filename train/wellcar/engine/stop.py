@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ class Stopped(BaseException):
 class StopRequest:
     def __init__(self, heartbeat: Heartbeat, supervised: bool, alone: bool) -> None:
         self.signal = 0
+        self.since = 0.0
+        """The monotonic time of the first signal."""
         self._heartbeat, self._supervised, self._alone = heartbeat, supervised, alone
 
     @contextlib.contextmanager
@@ -31,6 +34,7 @@ class StopRequest:
 
     def _handle(self, number: int, _frame: Any) -> None:
         again, self.signal = bool(self.signal), self.signal or number
+        self.since = self.since or time.monotonic()
         if again and not self._supervised and number == signal.SIGINT:
             raise KeyboardInterrupt
         # The supervisor repeats its signal. A batch that is still loading then is not waited for: between two steps
