@@ -10,6 +10,7 @@ from torch import nn
 from wellcar.engine import shortcuts
 from wellcar.engine.batches.dataset import MicroBatch, RankBatch
 from wellcar.engine.device import autocast
+from wellcar.engine.distributed.pace import Pace
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.task import Loss
 from wellcar.settings.schema import Settings
@@ -36,6 +37,7 @@ class Stepper:
         self._clip_norm, self._graphed = settings.clip_norm, uses_cuda_graphs(settings)
         self._norm: Any = None
         self._sending = False
+        self.pace = Pace(parallel)
         parallel.train_with(optimizer)
 
     @property
@@ -45,6 +47,7 @@ class Stepper:
 
     def backward(self, share: RankBatch) -> tuple[torch.Tensor, Count]:
         """Leave the gradients of the global batch's mean loss. Returns that loss, and the count that it covers."""
+        self.pace.loaded(share)
         shortcuts.zero_grad(self.optimizer)
         if self._world.size > 1 or len(share.micro_batches) > 1:
             return self._accumulate(share.micro_batches)
@@ -120,7 +123,7 @@ class Stepper:
         return float(sum(self._world.everyones(own)))
 
     def _forward(self, micro_batch: MicroBatch) -> Loss:
-        with autocast(self.precision, self._world.device):
+        with self.pace.forward(), autocast(self.precision, self._world.device):
             return self.parallel.loss(micro_batch, training=True)
 
     def _backward(self, value: torch.Tensor) -> None:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import time
 
 import torch
 from torch.utils import checkpoint
@@ -20,7 +21,13 @@ class Stream(contextlib.nullcontext):
     def _nothing(self, *args):
         return self
 
-    wait_stream = wait_event = record_event = record = wait = synchronize = query = _nothing
+    def record(self, stream=None):
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, later):
+        return (later._recorded - self._recorded) * 1000
+
+    wait_stream = wait_event = record_event = wait = synchronize = query = _nothing
 
 
 def install():
