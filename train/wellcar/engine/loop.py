@@ -102,6 +102,7 @@ class Loop:
             self._batches = iter(state.batches)
         began = clock()
         self.heartbeat.beat(Phase.LOADING_A_BATCH)
+        state.stepper.pace.loading()
         batch = next(self._batches, None)
         # The first step may compile for many minutes.
         self.heartbeat.beat(Phase.TRAINING if self._warm else Phase.FIRST_STEP)
@@ -169,6 +170,8 @@ class Loop:
             console.say(f"Out of memory at step {state.step + 1}. From here {what} in pieces of {size}.", any_rank=True)
             return False
         state.stepper.update()
+        for slow in state.stepper.pace.stepped():
+            self.reporter.note("slow_rank", step=state.step + 1, **slow)
         state.batches.position += 1
         state.step = self.heartbeat.step = state.step + 1
         state.meter.add(state.step, loss, count, batch.samples, batch.tokens, state.stepper.readings)

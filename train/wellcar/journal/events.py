@@ -10,6 +10,7 @@
 | histograms | step, values: for each name, `counts` in equal bins from `low` to `high` |
 | artifact | path, relative to the journal's folder; role; for a model, stamp |
 | saved | step, waited: the seconds of a save at a stop or the end; epoch and seconds of the epoch that is open |
+| slow_rank | step, rank, part (`data` or `compute`), seconds, others (the same for the other ranks), message |
 | chart | name, chart |
 | status | status, message |
 | joined | library: a script has begun to use it. `saved` is true if it has taken the script's model |
