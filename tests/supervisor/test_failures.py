@@ -14,7 +14,7 @@ from support.toy import statuses, toy_job
 
 @pytest.fixture
 def job(tmp_path):
-    return toy_job(tmp_path) | {"output_dir": "out"}
+    return toy_job(tmp_path) | {"output_dir": "out", "restarts": 0}
 
 
 def cause(folder):

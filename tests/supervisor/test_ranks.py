@@ -83,7 +83,7 @@ def causes(folder):
 
 
 def test_each_host_reports_its_own_error_or_the_lost_peer(plain, tmp_path, hosts):
-    processes = hosts(plain[0], environs=({}, {"TRAP": "step:5:raise", "TRAP_RANK": "1"}))
+    processes = hosts(plain[0] | {"restarts": 1}, environs=({}, {"TRAP": "step:5:raise", "TRAP_RANK": "1"}))
     assert [process.wait() for process in processes] == [1, 1]
     lost, own = causes(tmp_path)
     assert own.startswith("ValueError: the bottom fell out")

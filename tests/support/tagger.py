@@ -1,7 +1,8 @@
 """A toy task as a user would write it: variable-length dict batches, a loss by tokens and a metric of its own.
 
 TRAP=moment:count:action makes something happen at a moment of the job. It is a variable, not a setting, so that
-the job stays the same job.
+the job stays the same job. `TRAP="a b c"` has a trap for each start of the workers, and none for later ones. A lone
+trap springs at every start.
 """
 
 import ctypes
@@ -29,7 +30,8 @@ def deep(levels):
 
 def trap(moment):
     SEEN[moment] += 1
-    wanted, count, action = os.environ.get("TRAP", "::").split(":")
+    traps, restarts = os.environ.get("TRAP", "::").split(), int(os.environ.get("WELLCAR_RESTART_COUNT", 0))
+    wanted, count, action = (traps[0] if len(traps) == 1 else [*traps, *["::"] * restarts][restarts]).split(":")
     if (
         wanted != moment
         or int(count) != SEEN[moment]
@@ -48,6 +50,8 @@ def trap(moment):
             ctypes.string_at(0)
         elif part == "oom":
             os.kill(os.getpid(), signal.SIGKILL)
+        elif part == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
         elif part == "exit":
             os._exit(0)
         elif part == "hang":
@@ -108,6 +112,8 @@ class Tagger(wellcar.Task):
 
     def prepare(self, train):
         trap("prepare")
+        if "TRAP" in os.environ:
+            print("preparing", file=sys.stderr)
         words = sorted({word for file in train.files() for word in file.read_text().split()})
         return {"vocabulary": {word: index + 1 for index, word in enumerate(words)}}
 

@@ -1,4 +1,7 @@
-"""Lets a test stop or kill the job at a chosen moment. TRAP is `moment:count:SIGNAL`; TRAP_TARGET is a pid file."""
+"""Lets a test stop or kill the job at a chosen moment. TRAP is `moment:count:SIGNAL`; TRAP_TARGET is a pid file.
+
+FAULTS has one such trap for each start of the script inside a job. Its signal goes to the script's own rank 0.
+"""
 
 import collections
 import json
@@ -15,6 +18,9 @@ passed = collections.Counter()
 def trap(moment):
     wanted, count, name = os.environ.get("TRAP", "::").split(":")
     passed[moment] += 1
+    fault = os.environ.get("FAULTS", "").split()[int(os.environ.get("WELLCAR_RESTART_COUNT", 0)) :][:1]
+    if fault and fault[0].startswith(f"{moment}:{passed[moment]}:") and os.environ.get("RANK", "0") == "0":
+        os.kill(os.getpid(), signal.Signals[fault[0].split(":")[2]])
     if (moment, str(passed[moment])) != (wanted, count) or os.environ.get(
         "RANK", os.environ.get("LOCAL_RANK", "0")
     ) != "0":

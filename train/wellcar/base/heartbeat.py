@@ -19,7 +19,11 @@ _BEAT = struct.Struct("qqq")
 _LENGTH = struct.Struct("q")
 _MOVES = struct.Struct("q")
 _MOVES_AT = _BEAT.size + _LENGTH.size
-_RESULT_AT = _MOVES_AT + _MOVES.size
+_MARK = struct.Struct("q")
+_FIRST_AT = _MOVES_AT + _MOVES.size
+_SAVED_AT = _FIRST_AT + _MARK.size
+_RESTARTS_AT = _SAVED_AT + _MARK.size
+_RESULT_AT = _RESTARTS_AT + _MARK.size
 
 
 class Phase(IntEnum):
@@ -59,6 +63,8 @@ class Heartbeat:
             self._page = mmap.mmap(file.fileno(), _SIZE)
 
     def beat(self, phase: Phase) -> None:
+        if self.phase is Phase.JOINING_OTHER_RANKS:
+            self._mark(_FIRST_AT, self.step)
         self.phase = phase
         self._beats += 1
         _BEAT.pack_into(self._page, 0, self._beats, self.step, phase)
@@ -67,6 +73,23 @@ class Heartbeat:
         """The number of beats, the step and the phase."""
         beats, step, phase = _BEAT.unpack_from(self._page)
         return beats, step, Phase(phase)
+
+    def mark_saved(self) -> None:
+        """The checkpoint of this step is whole in the store, so a stop has nothing to lose."""
+        self._mark(_SAVED_AT, self.step)
+
+    def is_saved(self) -> bool:
+        return self._marked(_SAVED_AT) == self.read()[1]
+
+    def has_stepped(self) -> bool:
+        return self._marked(_FIRST_AT) not in (None, self.read()[1])
+
+    def allow_restarts(self, count: int) -> None:
+        """Only a worker can know whether the name `restarts` is ours, or a setting of the task's own."""
+        self._mark(_RESTARTS_AT, count)
+
+    def allowed_restarts(self) -> int | None:
+        return self._marked(_RESTARTS_AT)
 
     def watch_for_spinning(self, thread: int) -> None:
         """Runs for good, on a thread of its own, and counts the times that the calls on `thread` have changed.
@@ -96,6 +119,13 @@ class Heartbeat:
     def result(self) -> dict[str, Any] | None:
         (length,) = _LENGTH.unpack_from(self._page, _BEAT.size)
         return json.loads(self._page[_RESULT_AT : _RESULT_AT + length]) if length else None
+
+    def _mark(self, offset: int, number: int) -> None:
+        _MARK.pack_into(self._page, offset, min(number + 1, sys.maxsize))
+
+    def _marked(self, offset: int) -> int | None:
+        stored: int = _MARK.unpack_from(self._page, offset)[0]
+        return stored - 1 if stored else None
 
 
 def _calls(thread: int) -> list[object]:

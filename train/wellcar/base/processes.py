@@ -64,14 +64,15 @@ def die_with_parent(parent: int) -> None:
 def guarded(process: "subprocess.Popen[bytes]", mark: str) -> Iterator[None]:
     """For a program that runs none of our code. A shell ends its group after the block, or when we die.
 
-    torchrun's ranks leave the group. So if we die, the shell also ends whatever has the variable `mark`, NAME=VALUE.
+    torchrun's ranks leave the group. So if we die or the program fails, the shell also ends whatever has the
+    variable `mark`, NAME=VALUE.
     """
     strays = 'for file in $(grep -lzxF "$1" /proc/[0-9]*/environ); do pid=${file#/proc/}; kill -s KILL ${pid%/*}; done'
     script = f'read done; kill -s KILL -- -{process.pid}; [ -n "$done" ] || {strays}'
     guard = ["/bin/sh", "-c", script, "guard", mark]
     with subprocess.Popen(guard, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as shell:
         yield
-        shell.communicate(b"done\n")
+        shell.communicate(b"\n" if process.returncode else b"done\n")
 
 
 def import_quickly(*names: str) -> ModuleType:

@@ -32,4 +32,4 @@ def train(supervisor: Supervisor, request: Request) -> Outcome:
             program = script_program(request, job, devices, python)
         else:
             program = task_program("wellcar.worker.train:train", job, devices=devices, python=python)
-    return supervisor.supervise(job, program)
+    return supervisor.supervise_with_restarts(job, program)

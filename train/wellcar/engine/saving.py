@@ -33,6 +33,8 @@ class Saving:
             self._every.restart()
             if wait:
                 state.checkpointer.wait()
+                if state.world.is_main:
+                    self._heartbeat.mark_saved()
                 where = {"step": state.step, "epoch": state.epoch + 1}
                 self._reporter.note("saved", **where, seconds=state.meter.seconds, waited=time.monotonic() - began)
             state.meter.seconds["checkpoint"] += time.monotonic() - began

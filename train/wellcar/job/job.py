@@ -80,3 +80,8 @@ class Job:
     """What a script or a command is seen to run."""
     earlier_checkpoints: str | None = None
     """Where `resume_from` holds checkpoints of this same job."""
+
+    @property
+    def rendezvous(self) -> Path:
+        """The file at which the ranks of a job on one host meet."""
+        return self.scratch / "rendezvous"

@@ -2,7 +2,7 @@
 
 | kind | fields |
 |---|---|
-| start | format_version, run, attempt, name, fingerprint, platform, tracking; optionally withheld |
+| start | format_version, run, attempt, name, fingerprint, platform, tracking; optionally withheld and restart |
 | begin | step, monitor, mode: the loop starts, from a checkpoint if step is above 0. unit: what `patience` counts |
 | params, tags | values |
 | metrics | step, values, scope; epoch (from 1) and seconds where the scope is `epoch`; number for an `evaluation` |
@@ -11,6 +11,7 @@
 | artifact | path, relative to the journal's folder; role; for a model, stamp |
 | saved | step, waited: the seconds of a save at a stop or the end; epoch and seconds of the epoch that is open |
 | slow_rank | step, rank, part (`data` or `compute`), seconds, others (the same for the other ranks), message |
+| clock | began, step, seconds: where the time has gone since the supervisor `began`; the furthest step |
 | chart | name, chart |
 | status | status, message |
 | joined | library: a script has begun to use it. `saved` is true if it has taken the script's model |
@@ -22,7 +23,8 @@ that a script printed, and `counted` for a point that a script logged without a 
 the script has given the point itself.
 
 Every start of the job appends a `start` with the same `run` and the next `attempt`, and, unless it is killed
-outright, has a `status`. A `system` point's step is the seconds since the run first started.
+outright, has a `status`. So does a restart inside the job, whose `restart` is the cause; the attempt before it has no
+`status`. A `system` point's step is the seconds since the run first started.
 Readers skip kinds and fields that they do not know.
 """
 

@@ -25,6 +25,8 @@ class Facts:
     tags: dict[str, Any] = field(default_factory=dict)
     artifacts: dict[str, Event] = field(default_factory=dict)
     """The latest event for each path. Of the checkpoints, which can be thousands, only the newest are here."""
+    furthest: int = 0
+    """The highest step that training has reached."""
     origin: int = 0
     """The offset at which this run starts. An earlier run in the same file is passed over."""
     offset: int = 0
@@ -47,6 +49,8 @@ class Facts:
                 self.status = None
             case "begin":
                 self.begin = item
+            case "metrics" | "clock" if item.get("scope", "step") == "step":
+                self.furthest = max(self.furthest, item.get("step", 0))
             case "status":
                 self.status = item
             case "params":

@@ -11,13 +11,13 @@ from wellcar.job.job import Job
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.writer import Journal
 from wellcar.script.command import search_path, start_words
+from wellcar.script.policy import script_policy
 from wellcar.script.toolkit import ask_toolkit
 from wellcar.settings.arguments import fill
 from wellcar.settings.values import literal
 from wellcar.staging.request import Request, failure_file
 from wellcar.storage.location import check_writable
 from wellcar.storage.s3 import is_s3
-from wellcar.supervisor.monitor import SCRIPT
 from wellcar.supervisor.ranks import Devices
 from wellcar.supervisor.supervise import Program, signature
 
@@ -45,7 +45,7 @@ def script_program(request: Request, job: Job, devices: Devices, python: str) ->
         signature=signature(job),
         processes=devices.processes,
         variables=devices.variables,
-        policy=SCRIPT,
+        policy=script_policy(job, launch.failure),
     )
 
 

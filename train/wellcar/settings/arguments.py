@@ -27,7 +27,7 @@ COMMAND = "wellcar_command"
 # Each is ours only with the prefix, since a script may have a flag of the bare name.
 PREFIXED = {
     COMMAND: COMMAND,
-    **{f"wellcar_{name}": f"wellcar_{name}" for name in ("auto_resume", "prove_resume", "metric_patterns")},
+    **{f"wellcar_{name}": f"wellcar_{name}" for name in ("auto_resume", "prove_resume", "metric_patterns", "restarts")},
     **{f"wellcar_{name}": name for name in ("checkpoint_every", "keep_checkpoints")},
 }
 _NEGATED = ("fresh", "log_to_parent", "wellcar_auto_resume", "wellcar_prove_resume")

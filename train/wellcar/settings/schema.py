@@ -188,10 +188,15 @@ class RunSettings(Model):
         None, ge=1, lt=65535, description="A free port on host 0; the next one is used too. Default: 29500."
     )
     stop_timeout: Seconds | None = Field(
-        None, gt=0, description="Time from SIGTERM to exit. Default: 8 s, or 100 s on SageMaker."
+        None, gt=0, description="Time from SIGTERM to exit. Default: 8 s, or 100 s on SageMaker and AzureML."
     )
-    stall_timeout: Seconds = Field(1800, ge=0, description="Fail after this long without progress. 0 never does.")
-    peer_timeout: Seconds = Field(120, gt=0, description="Fail after this long without word from another host.")
+    wellcar_restarts: int = Field(
+        3, ge=0, description="How often in a row a crashed or hung job starts again without getting further. 0 never."
+    )
+    stall_timeout: Seconds = Field(1800, ge=0, description="A job hangs after this long without progress. 0 is never.")
+    peer_timeout: Seconds = Field(
+        120, gt=0, description="Fail after this long without word from another host. One that is back sooner rejoins."
+    )
     join_timeout: Seconds = Field(1200, gt=0, description="How long to wait at the start for the other hosts.")
 
     @field_validator("checkpoint_every", mode="before")

@@ -27,9 +27,11 @@ from wellcar.storage.checkpoint_folder import (
 )
 from wellcar.storage.location import check_writable
 from wellcar.storage.store import open_store
+from wellcar.supervisor.clock import Clock
 from wellcar.supervisor.hosts import Hosts
 from wellcar.supervisor.outcome import Outcome, explain, report_failure, stopped_by
 from wellcar.supervisor.record import FolderInUse, Record
+from wellcar.supervisor.restarts import Restarts
 from wellcar.supervisor.stop import Deadline, Interrupted
 from wellcar.supervisor.supervise import Program, supervise
 
@@ -112,6 +114,16 @@ class Supervisor:
 
     def supervise(self, job: Job, program: Program) -> Outcome:
         return supervise(program, self._hosts, self.deadline, job.scratch)
+
+    def supervise_with_restarts(self, job: Job, program: Program) -> Outcome:
+        clock, record = Clock(), self._record
+        if record:
+            clock.report_to(record.journal, record.interrupted_at())
+        try:
+            restarts = Restarts(program, self._hosts, self.deadline, job.scratch, clock)
+            return restarts.run(record.restart if record else lambda _: None)
+        finally:
+            clock.close()
 
     def _copy_shards(self, request: Request, channels: Channels, scratch: Path) -> Channels:
         """Where each host was given other files, every host gets them all."""

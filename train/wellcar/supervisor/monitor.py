@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from wellcar.base import console
 from wellcar.base.heartbeat import Phase
@@ -20,18 +21,20 @@ _ECHO_SECONDS = 5
 _EXIT_SECONDS = 20
 # This asks a script's worker for the script's stacks.
 STALLED = signal.SIGUSR2
+_STACKS_SECONDS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """How a program's stops and stalls are treated. The defaults suit our own loop, whose insides we know."""
+    """How a program's stops, stalls and restarts are treated. The defaults suit our own loop, whose insides we know."""
 
-    fails_on_stall: bool = True
+    fails_on_stall: Callable[[], bool] = lambda: True
+    progress: Callable[[int], int | None] = lambda step: step
+    """How far an attempt got, given its workers' step. None if a restart would lose all of that."""
+    stale: Sequence[Path] = ()
+    """What an attempt leaves that the next must not find."""
     foreign: bool = False
     """It gets Ctrl-C as SIGINT, keeps its own exit code after a stop, and may end sooner on one host than another."""
-
-
-SCRIPT = Policy(fails_on_stall=False, foreign=True)
 
 
 @dataclass(kw_only=True)
@@ -46,20 +49,30 @@ class Monitor:
     _echoing: float = 0
     _warned: bool = False
 
-    def run(self, each_poll: Callable[[], None]) -> Outcome:
+    def run(self, each_poll: Callable[[Worker, bool], None]) -> Outcome:
+        """`each_poll` gets the first worker, and whether any has made progress."""
         last = time.monotonic()
         while True:
             time.sleep(_POLL)
-            each_poll()
             # Time that this process itself spent frozen, as in a laptop's sleep, is not the workers' stall.
             passed, last = min(time.monotonic() - last, 1), time.monotonic()
             progress = [worker.progressed() for worker in self.workers]
+            each_poll(self.workers[0], any(progress))
             self._idle = 0 if any(progress) else self._idle + passed
             if number := self.hosts.stop():
                 self.deadline.begin(number)
-            self.hosts.tell(idle=self._idle, stop=self.deadline.signal)
+            self.hosts.tell(idle=self._idle, stop=self.deadline.signal, saved=self.workers[0].heartbeat.is_saved())
             if outcome := self._ended(passed) or self._stopping() or self._stalled():
-                return nccl_log.with_warnings(outcome, (worker.nccl_log() for worker in self.workers))
+                return self._excused(nccl_log.with_warnings(outcome, (worker.nccl_log() for worker in self.workers)))
+
+    def _excused(self, outcome: Outcome) -> Outcome:
+        """A stop whose checkpoint is whole has lost nothing, whatever becomes of the export."""
+        saved = self.workers[0].heartbeat.is_saved() or self.hosts.saved()
+        if not (self.deadline.signal and saved and outcome.status == "failed"):
+            return outcome
+        reason = "stop_timeout was over" if outcome.hung else outcome.message.removesuffix(".")
+        console.warn(f"The checkpoint is whole, but the model so far may not have been written: {reason}.")
+        return stopped_by(self.deadline.signal)
 
     def _ended(self, passed: float) -> Outcome | None:
         """In the order in which the causes count."""
@@ -77,7 +90,7 @@ class Monitor:
             return self._done(results[0] or Outcome())
         if elsewhere := self.hosts.failure():
             # Every host shows its stacks, whichever was the first to call it a stall.
-            hangs_too = self.policy.fails_on_stall and 0 < 0.9 * self.hosts.settings.stall_timeout < self._idle
+            hangs_too = 0 < 0.9 * self.hosts.settings.stall_timeout < self._idle and self.policy.fails_on_stall()
             return self._stall() if hangs_too else elsewhere
         if not failures:
             return None
@@ -132,7 +145,7 @@ class Monitor:
         self._warned &= self._idle > 0
         if not 0 < (limit := self.hosts.settings.stall_timeout) < idle:
             return None
-        if self.policy.fails_on_stall:
+        if self.policy.fails_on_stall():
             return self._stall()
         if not self._warned:
             self._warned = True
@@ -140,12 +153,20 @@ class Monitor:
                 f"Warning: The script has printed nothing, and used no processor or disk, for {limit:g} s. "
                 "It is left running. These are its stacks."
             )
-            for worker in self.workers:
-                if worker.phase == Phase.RUNNING_A_SCRIPT:
-                    worker.send(STALLED)
+            self._show_scripts_stacks()
         return None
 
+    def _show_scripts_stacks(self) -> None:
+        for worker in self.workers:
+            if worker.phase == Phase.RUNNING_A_SCRIPT:
+                worker.send(STALLED)
+
     def _stall(self) -> Outcome:
+        if self.policy.foreign:
+            self._show_scripts_stacks()
+            time.sleep(_STACKS_SECONDS)
+            quiet = f"printed nothing, and used no processor or disk, for {self.hosts.settings.stall_timeout:g} s"
+            return Outcome(1, f"The script has {quiet}. If that is as it should be, raise stall_timeout.", hung=True)
         problem = f"No progress for {self.hosts.settings.stall_timeout:g} s."
         return self._hang(problem, "The stacks show where it hangs. If one step is that slow, raise stall_timeout.")
 

@@ -35,8 +35,12 @@ class Outcome:
     """It may be only the echo of another rank's failure."""
     hung: bool = False
     diverged: bool = False
+    lasting: bool = False
+    """Starting the workers again would not help."""
+    raised: bool = False
+    """It is an exception from the job's own code, and not the death of a process or a link."""
     shown: bool = False
-    """The details are a script's own output, which is in the log already."""
+    """The details, such as a script's own output, are in the log already."""
 
     @property
     def status(self) -> Status:
@@ -51,13 +55,14 @@ def explain(error: BaseException, folders: Sequence[Path] = ()) -> Outcome:
     """`folders` are those that the job writes to, one of which is the place when a disk is full."""
     for cause in _chain(error):
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
-            return Outcome(1, _full_disk(cause, folders))
+            return Outcome(1, _full_disk(cause, folders), lasting=True)
     text, name = str(error).strip(), type(error).__name__
     if "in DataLoader worker process" in text:
         # torch raises it again with the worker's whole traceback as its message.
         text = re.split(rf"(?m)^[\w.]*{name}: ", text.replace("\\n", "\n"))[-1].strip()
     if isinstance(error, JobError):
-        return Outcome(error.exit_code, console.safe(text)[:DETAIL_CHARACTERS], diverged=isinstance(error, Diverged))
+        message = console.safe(text)[:DETAIL_CHARACTERS]
+        return Outcome(error.exit_code, message, diverged=isinstance(error, Diverged), lasting=True)
     details = console.safe("".join(traceback.format_exception(error)))[-DETAIL_CHARACTERS:]
     message = " ".join(console.safe(f"{name}: {text}" if text else name).split())[:CAUSE_CHARACTERS]
     if name == "OutOfMemoryError" or "DefaultCPUAllocator" in text:
@@ -65,15 +70,17 @@ def explain(error: BaseException, folders: Sequence[Path] = ()) -> Outcome:
             "Lower micro_batch_size. If one sample is too much, make the inputs smaller, set precision, "
             "or shard the model over more GPUs with --strategy fsdp"
         )
-        return Outcome(1, f"Out of memory. {advice}. {message}", details)
+        return Outcome(1, f"Out of memory. {advice}. {message}", details, raised=True)
     if "Expected to mark a variable ready only once" in text:
         advice = "A reentrant checkpoint must be in use from the first step. Pass use_reentrant=False to it"
-        return Outcome(1, f"{advice}. {message}", details)
+        return Outcome(1, f"{advice}. {message}", details, lasting=True)
     place = users_place(
         [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(error.__traceback__)[::-1]]
     )
     echo = isinstance(error, RuntimeError) and bool(LOST_PEER.search(f"{name} {text}"))
-    return Outcome(1, message + place, details, secondary=echo)
+    return Outcome(
+        1, message + place, details, secondary=echo, raised=not echo and "DataLoader worker (pid" not in text
+    )
 
 
 def explain_death(who: str, returncode: int, where: str, stack: str, oom_kills: int) -> Outcome:
@@ -108,11 +115,15 @@ def users_place(frames: Sequence[tuple[str, object, str]]) -> str:
 
 def report_failure(outcome: Outcome, file: Path | None) -> None:
     """On stderr, and in the failure file. The exit code does not depend on either."""
-    if outcome.details and not outcome.shown:
-        console.write(outcome.details.rstrip())
-    console.write(f"Error: {outcome.message}")
+    report_fault(outcome, "Error")
     if file:
         write_failure(outcome, file)
+
+
+def report_fault(outcome: Outcome, label: str = "Warning") -> None:
+    if outcome.details and not outcome.shown:
+        console.write(outcome.details.rstrip())
+    console.write(f"{label}: {outcome.message}")
 
 
 def write_failure(outcome: Outcome, file: Path) -> None:

@@ -17,7 +17,7 @@ from wellcar.job.job import Cluster, Job
 from wellcar.settings.schema import LaunchSettings
 from wellcar.staging.environment import base_python, locate_modules
 from wellcar.supervisor import nccl_log
-from wellcar.supervisor.hosts import Hosts
+from wellcar.supervisor.hosts import AGENT_STORE, Hosts
 
 # The oldest driver for each major version of CUDA.
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
@@ -97,6 +97,8 @@ def rank_environments(hosts: Hosts, processes: int, variables: Mapping[str, str]
         "MASTER_PORT": str(cluster.port),
         "PYTHONUNBUFFERED": "1",
     }
+    if port := hosts.new_port():
+        shared |= {"MASTER_PORT": str(port), AGENT_STORE: "False"}
     return [
         {**shared, "RANK": str(cluster.index * processes + index), "LOCAL_RANK": str(cluster.local_rank or index)}
         for index in range(processes)

@@ -41,6 +41,7 @@ class Record:
         self._output, self._settings, self._report = output, settings, report
         self._relay: Relay | None = None
         self._before = Facts()
+        self._start: Event = {}
         self.is_continued = False
         held = contextlib.ExitStack()
         self.release = held.close
@@ -64,17 +65,17 @@ class Record:
             earlier = self._continue(identity, platform.job_name)
             self._before.read(self.journal.path)
             self.is_continued = bool(earlier)
-            self.journal.append(
-                "start",
-                format_version=FORMAT_VERSION,
-                run=earlier[0]["run"] if earlier else uuid.uuid4().hex,
-                attempt=len(earlier) + 1,
-                name=name,
-                fingerprint=identity.fingerprint,
-                withheld=identity.withheld,
-                platform=platform.name,
-                tracking=plan,
-            )
+            self._start = {
+                "format_version": FORMAT_VERSION,
+                "run": earlier[0]["run"] if earlier else uuid.uuid4().hex,
+                "attempt": len(earlier) + 1,
+                "name": name,
+                "fingerprint": identity.fingerprint,
+                "withheld": identity.withheld,
+                "platform": platform.name,
+                "tracking": plan,
+            }
+            self.journal.append("start", **self._start)
             tags = {"platform": platform.name, "wellcar": __version__, "python": python.python_version()}
             self.journal.append("tags", values={**tags, **platform.tags})
             if self.store:
@@ -85,6 +86,17 @@ class Record:
                 f"Cannot use {error.filename}: {error.strerror}. Make it writable, or give another checkpoint_dir."
             ) from error
         self._relay = Relay(self.journal.path, plan, self._settings, live or {})
+
+    def restart(self, cause: str) -> None:
+        """The workers start again, inside this job."""
+        with _warning_only("the journal"):
+            self._start["attempt"] += 1
+            self.journal.append("start", **self._start, restart=console.safe(cause))
+
+    def interrupted_at(self) -> int | None:
+        """The furthest step, if the run was started before and did not finish."""
+        status = self._before.status
+        return self._before.furthest if self.is_continued and (status or {}).get("status") != "finished" else None
 
     def close(self, outcome: Outcome) -> None:
         """Nothing that goes wrong here changes the outcome."""

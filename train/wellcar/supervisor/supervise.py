@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from wellcar.base import console
+from wellcar.base.heartbeat import Phase
 from wellcar.job.job import Job
 from wellcar.supervisor.hosts import Hosts
 from wellcar.supervisor.monitor import Monitor, Policy
@@ -21,6 +23,7 @@ from wellcar.supervisor.workers import Worker
 _IN_LOCKSTEP = ("epochs", "max_steps", "strategy", "micro_batch_size", "wellcar_gather_fp32")
 # How long a script's worker has from a stop until it is killed.
 SAVING_SECONDS = "WELLCAR_SAVING_SECONDS"
+_DYING_SECONDS = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,7 @@ def task_program(entry: str, job: Job, *arguments: Any, devices: Devices, python
         processes=processes,
         python=python,
         variables=devices.variables | for_gpus,
+        policy=Policy(stale=[job.rendezvous]),
     )
 
 
@@ -58,24 +62,67 @@ def signature(job: Job) -> str:
     return ", ".join([*parts, *(f"{name} {value}" for name, value in given.items())])
 
 
+@dataclass(frozen=True)
+class Attempt:
+    """One start of the workers, after it has ended."""
+
+    outcome: Outcome
+    workers: Sequence[Worker]
+
+    @property
+    def phase(self) -> Phase:
+        return min(worker.phase for worker in self.workers)
+
+    @property
+    def step(self) -> int:
+        return max(worker.step for worker in self.workers)
+
+    @property
+    def stepped(self) -> bool:
+        return any(worker.heartbeat.has_stepped() for worker in self.workers)
+
+    def wait_until_gone(self, keep_waiting: Callable[[], bool]) -> None:
+        """A large process takes a while to give back its memory, its GPU and its port."""
+        until = time.monotonic() + _DYING_SECONDS
+        while not all(worker.is_gone() for worker in self.workers) and time.monotonic() < until and keep_waiting():
+            time.sleep(0.02)
+
+
 def supervise(
     program: Program, hosts: Hosts, deadline: Deadline, scratch: Path, each_poll: Callable[[], None] = lambda: None
 ) -> Outcome:
-    """Raises Interrupted if a stop comes before the workers have started. No worker outlives this call."""
+    """Without restarts. Raises Interrupted if a stop comes before the workers have started."""
+    failure = gather(program, hosts, deadline)
+    return failure or run_workers(program, hosts, deadline, scratch, lambda *_: each_poll()).outcome
+
+
+def gather(program: Program, hosts: Hosts, deadline: Deadline) -> Outcome | None:
     with deadline.interruptible():
         failure = hosts.gather(f"{program.signature}, {program.processes} processes")
     if number := hosts.stop():
         deadline.begin(number)
         raise Interrupted
-    if failure:
-        return failure
+    return failure
+
+
+def run_workers(
+    program: Program,
+    hosts: Hosts,
+    deadline: Deadline,
+    scratch: Path,
+    each_poll: Callable[[Worker, bool], None],
+    restarts: int = 0,
+) -> Attempt:
+    """No worker outlives this call."""
     console.debug(f"Running {program.entry} under {program.python}.")
     with contextlib.ExitStack() as cleanup:
         workers = []
-        told = {SAVING_SECONDS: str(deadline.allows("saving"))} if program.policy.foreign else {}
+        told = {"WELLCAR_RESTART_COUNT": str(restarts)}
+        told |= {SAVING_SECONDS: str(deadline.allows("saving"))} if program.policy.foreign else {}
         for environ in rank_environments(hosts, program.processes, {**program.variables, **told}):
             workers.append(Worker(environ, scratch, program.python, **program.popen))
             cleanup.callback(workers[-1].kill)
         for worker in workers:
             worker.assign(program.entry, program.arguments, program.policy.foreign)
-        return Monitor(workers=workers, hosts=hosts, deadline=deadline, policy=program.policy).run(each_poll)
+        outcome = Monitor(workers=workers, hosts=hosts, deadline=deadline, policy=program.policy).run(each_poll)
+    return Attempt(outcome, workers)

@@ -36,7 +36,7 @@ class Worker:
         """`how` are further arguments of Popen."""
         self.name = f"Rank {environ['RANK']}" if environ["WORLD_SIZE"] != "1" else "The training process"
         self._folder = Path(tempfile.mkdtemp(prefix="rank-", dir=scratch))
-        self._heartbeat = Heartbeat(self._folder / "heartbeat")
+        self.heartbeat = Heartbeat(self._folder / "heartbeat")
         self._oom_kills = machine.oom_kills()
         self._nccl_log = environ.get(nccl_log.FILE_VARIABLE, "")
         # The job travels by a pipe, since its settings may hold secrets. The pipe's end also means "die".
@@ -54,10 +54,14 @@ class Worker:
 
     @property
     def phase(self) -> Phase:
-        return self._heartbeat.read()[2]
+        return self.heartbeat.read()[2]
+
+    @property
+    def step(self) -> int:
+        return self.heartbeat.read()[1]
 
     def where(self) -> str:
-        _, step, phase = self._heartbeat.read()
+        _, step, phase = self.heartbeat.read()
         return f"at step {step} ({phase.name.lower().replace('_', ' ')})"
 
     def outcome(self) -> Outcome | None:
@@ -67,19 +71,19 @@ class Worker:
         return self.result() or explain_death(self.name, returncode, self.where(), self._stack(), self._oom_kills)
 
     def result(self) -> Outcome | None:
-        fields = self._heartbeat.result()
+        fields = self.heartbeat.result()
         return Outcome(**fields) if fields else None
 
     def progressed(self) -> bool:
         """Since the last call."""
-        beats, _, phase = self._heartbeat.read()
+        beats, _, phase = self.heartbeat.read()
         moved, self._beats = beats != self._beats, beats
         seconds = time.monotonic() - self._measured
         if moved or phase.beats or seconds < 0.25:
             return moved
         before, self._usage, self._measured = self._usage, self._measure(), time.monotonic()
         own, helpers, traffic = (abs(now - then) for now, then in zip(self._usage, before, strict=True))
-        moves, self._moves = self._moves, self._heartbeat.moves()
+        moves, self._moves = self._moves, self.heartbeat.moves()
         spinning = 0 < moves == self._moves
         busy = helpers + (0 if spinning else own) > _BUSY_SHARE * seconds
         return busy or traffic > _BUSY_BYTES_PER_SECOND * seconds
@@ -97,6 +101,9 @@ class Worker:
     def kill(self) -> None:
         kill_group(self._process)
         os.close(self._lifeline)
+
+    def is_gone(self) -> bool:
+        return self._process.poll() is not None
 
     def _stack(self) -> str:
         with contextlib.suppress(OSError):

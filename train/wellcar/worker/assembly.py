@@ -75,6 +75,7 @@ def assemble(
 ) -> Session:
     """Only rank 0 has the `checkpoint`. Each stage is seeded, so that none depends on whether another ran."""
     seed = task.settings.seed
+    io.heartbeat.allow_restarts(allowed_restarts(task.settings))
     io.heartbeat.beat(Phase.PREPARING_DATA)
     state = checkpoint and checkpoint["task"]
     if world.is_main and not checkpoint:
@@ -119,6 +120,12 @@ def assemble(
     return session
 
 
+def allowed_restarts(settings: Settings) -> int:
+    """A task that has a setting of that name gets ours only as `wellcar_restarts`."""
+    taken = "restarts" in type(settings).model_fields and "wellcar_restarts" not in settings.model_fields_set
+    return 0 if taken else settings.wellcar_restarts
+
+
 def _place(
     task: Task, model: nn.Module, train: DatasetBatches, world: World, heartbeat: Heartbeat
 ) -> tuple[Parallel, Exception | None]:
@@ -159,6 +166,14 @@ def prepare_state(task: Task) -> Any:
         return json.loads(json.dumps(state, default=_as_json))
     except (TypeError, ValueError) as error:
         raise UserError(f"{type(task).__name__}.prepare() must return what JSON can hold: {error}.") from None
+
+
+def prepare_once(task: Task) -> Any:
+    """For a job whose workers may start again before its first checkpoint."""
+    note = task.scratch / ".wellcar-prepared.json"
+    if not note.exists():
+        note.write_text(json.dumps(prepare_state(task)))
+    return json.loads(note.read_text())
 
 
 def _as_json(value: Any) -> Any:

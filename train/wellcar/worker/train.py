@@ -29,12 +29,12 @@ from wellcar.storage.store import open_store
 from wellcar.supervisor import nccl_log
 from wellcar.supervisor.outcome import Outcome, stopped_by
 from wellcar.tracking.user_log import attach
-from wellcar.worker.assembly import assemble, load_task, new_model, prepare_state
+from wellcar.worker.assembly import assemble, load_task, new_model, prepare_once, prepare_state
 from wellcar.worker.defaults import defaults_in_journal
 
 
 def train(heartbeat: Heartbeat, job: Job) -> Outcome:
-    return run_session(open_session(heartbeat, job), job.folders.model)[0]
+    return run_session(open_session(heartbeat, job, prepare=prepare_once), job.folders.model)[0]
 
 
 def open_session(
@@ -103,7 +103,7 @@ def _start_rank(heartbeat: Heartbeat, job: Job, load: Callable[[Job], Task]) -> 
     if device.type == "cpu" and several:
         wake_gently()
     # One host needs no port, so any number of jobs can run side by side.
-    rendezvous = (job.scratch / "rendezvous").as_uri() if job.cluster.size == 1 else "env://"
+    rendezvous = job.rendezvous.as_uri() if job.cluster.size == 1 else "env://"
     world = join_world(device, rendezvous, job.settings.stall_timeout)
     if device.type == "cuda" and several:
         _connect_gpus(world, heartbeat)
