@@ -54,6 +54,8 @@ def trap(moment):
             os.kill(os.getpid(), signal.SIGSTOP)
         elif part == "exit":
             os._exit(0)
+        elif part == "nap":
+            time.sleep(2)
         elif part == "hang":
             time.sleep(3600)
         elif part == "busy":

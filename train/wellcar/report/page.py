@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from wellcar.base import console
 from wellcar.base.secrets import scrub
 from wellcar.report import plots
+from wellcar.report.account import account
 from wellcar.report.numbers import duration, figure
 from wellcar.report.summary import Series, Summary, summarise
 from wellcar.settings.schema import Settings, affects_result, without_idle_tracking
@@ -30,7 +31,6 @@ _TITLES = {
     "system/gpu_memory_mb": "GPU memory, MB",
 }
 _UNPLOTTED = ("step", "epoch", "total_loss")
-_PHASES = ("data", "compute", "evaluation", "checkpoint")
 
 
 def write_report(output: Path, render: Callable[[Summary], str] | None = None) -> None:
@@ -123,12 +123,8 @@ def _title(topic: str, group: dict[str, Series]) -> str:
 
 
 def _phases(summary: Summary) -> list[tuple[str, float, float]]:
-    """Each phase's seconds and percentage. What the epochs do not account for is start-up, export and lost steps."""
-    seconds = {name: float(summary.seconds[name]) for name in dict.fromkeys([*_PHASES, *summary.seconds])}
-    if not any(seconds.values()):
-        return []
-    seconds = {name: value for name, value in seconds.items() if value}
-    seconds["start-up and other"] = max(0.0, summary.duration - sum(seconds.values()))
+    """Each share's seconds and percentage."""
+    seconds = account(summary)
     return [(name, value, 100 * value / sum(seconds.values())) for name, value in seconds.items()]
 
 

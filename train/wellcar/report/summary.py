@@ -71,6 +71,8 @@ class Summary:
     final: dict[str, float] = field(default_factory=dict)
     """The saved model's metrics."""
     seconds: Counter[str] = field(default_factory=Counter)
+    clocks: dict[int, Mapping[str, float]] = field(default_factory=dict)
+    """What each supervisor last said of its time, by the moment at which it began."""
     charts: dict[str, Any] = field(default_factory=dict)
     epochs: int = 0
     best: Event | None = None
@@ -101,6 +103,11 @@ class Summary:
         """Without the time between attempts, when nothing ran."""
         return sum(attempt.ended - attempt.started for attempt in self.attempts) / 1000
 
+    @property
+    def pauses(self) -> float:
+        """The time between attempts."""
+        return (self.attempts[-1].ended - self.attempts[0].started) / 1000 - self.duration
+
 
 def summarise(output: Path) -> Summary:
     journal, summary, replays = output / FILE_NAME, Summary(), Replays()
@@ -109,6 +116,9 @@ def summarise(output: Path) -> Summary:
         if item["kind"] == "start":
             if len(summary.facts.starts) == 1:
                 summary, replays = Summary(summary.facts), Replays()
+            if summary.attempts and "restart" in item:
+                last = summary.attempts[-1]
+                last.ended, last.status, last.message = item["time"], "failed", item["restart"]
             summary.attempts.append(Attempt(item["time"], item["time"]))
         if summary.attempts:
             _follow(summary, item)
@@ -148,6 +158,10 @@ def _follow(summary: Summary, item: Event) -> None:
             attempt.status, attempt.message = item["status"], item.get("message") or ""
         case "best":
             summary.best = item
+        case "clock":
+            if item["began"] not in summary.clocks:
+                attempt.started = min(attempt.started, item["began"])  # The data is fetched before the run is opened.
+            summary.clocks[item["began"]] = item["seconds"]
         case "chart":
             summary.charts[item["name"]] = item["chart"]
 
