@@ -37,7 +37,7 @@ def test_a_finished_run_shows_its_curves_time_errors_and_settings(tmp_path, writ
     text = Page(tmp_path).text
     for part in (
         *("3 epochs · 30 steps", "val_accuracy 0.9 baseline 0.5", "Learning rate", "Samples per second"),
-        *("data 50 min 0 s 25.0%", "compute 2 h 30 min 75%", "a 71 2 b 3 4", "Actual minus predicted", "lr 0.001"),
+        *("data 50 min 0 s 25.0%", "training 2 h 30 min 75.0%", "a 71 2 b 3 4", "Actual minus predicted", "lr 0.001"),
         *("device cpu", "batch_loss 0.03333 loss 0.3333 val_loss 0.6667"),
     ):
         assert part in text
