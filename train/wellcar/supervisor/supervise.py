@@ -21,7 +21,7 @@ from wellcar.supervisor.workers import Worker
 
 # These are no part of the fingerprint, but ranks that differ in one would wait for each other in different places.
 _IN_LOCKSTEP = ("epochs", "max_steps", "strategy", "micro_batch_size", "wellcar_gather_fp32")
-# How long a script's worker has from a stop until it is killed.
+# How long a worker has from a stop until it is killed.
 SAVING_SECONDS = "WELLCAR_SAVING_SECONDS"
 _DYING_SECONDS = 30
 
@@ -117,8 +117,7 @@ def run_workers(
     console.debug(f"Running {program.entry} under {program.python}.")
     with contextlib.ExitStack() as cleanup:
         workers = []
-        told = {"WELLCAR_RESTART_COUNT": str(restarts)}
-        told |= {SAVING_SECONDS: str(deadline.allows("saving"))} if program.policy.foreign else {}
+        told = {"WELLCAR_RESTART_COUNT": str(restarts), SAVING_SECONDS: str(deadline.allows("saving"))}
         for environ in rank_environments(hosts, program.processes, {**program.variables, **told}):
             workers.append(Worker(environ, scratch, program.python, **program.popen))
             cleanup.callback(workers[-1].kill)
