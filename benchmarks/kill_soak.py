@@ -1,10 +1,14 @@
 """Kill a job again and again, and check that it ends on the weights and metrics of an undisturbed run.
 
     python benchmarks/kill_soak.py --kills 100 [--processes 3] [--seed 0]
+    python benchmarks/kill_soak.py --kills 30 --inside [--processes 3 | --image wellcar:latest]
 
 The job is the tests' toy task, with shuffling, dropout and augmentation, run through the real entrypoint. Half of the
 kills are timed by the clock from outside; the others are placed in a step, a batch's loading, scoring, a checkpoint's
 writing or the export.
+
+With --inside, a rank or a data worker is killed or frozen, and the job must heal with no help. With --image, it is
+two containers of that image.
 """
 
 import argparse
@@ -17,6 +21,8 @@ from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from inside_faults import soak_inside
 
 from support.jobs import assert_same_weights, start, wait_until, wellcar
 from support.toy import points, toy_job
@@ -52,12 +58,17 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--strategy", default="ddp")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--inside", action="store_true")
+    parser.add_argument("--image")
     options = parser.parse_args()
     rng, kills, jobs, one_thread = random.Random(options.seed), Counter[str](), 0, {"OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         job = toy_job(folder) | {"epochs": 40, "lr": 0.002, "schedule": "cosine", "checkpoint_every": 4}
         job |= {"processes": options.processes, "strategy": options.strategy}
+        if options.inside:
+            soak_inside(folder, job, rng, options)
+            return
         wellcar(cwd=folder, env=one_thread, output_dir="undisturbed", **job)
         while kills.total() < options.kills:
             jobs += 1

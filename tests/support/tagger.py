@@ -2,7 +2,7 @@
 
 TRAP=moment:count:action makes something happen at a moment of the job. It is a variable, not a setting, so that
 the job stays the same job. `TRAP="a b c"` has a trap for each start of the workers, and none for later ones. A lone
-trap springs at every start.
+trap springs at every start. A fourth field names the rank, in place of TRAP_RANK.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 from collections import Counter
 
@@ -31,12 +32,9 @@ def deep(levels):
 def trap(moment):
     SEEN[moment] += 1
     traps, restarts = os.environ.get("TRAP", "::").split(), int(os.environ.get("WELLCAR_RESTART_COUNT", 0))
-    wanted, count, action = (traps[0] if len(traps) == 1 else [*traps, *["::"] * restarts][restarts]).split(":")
-    if (
-        wanted != moment
-        or int(count) != SEEN[moment]
-        or os.environ.get("RANK", "0") != os.environ.get("TRAP_RANK", "0")
-    ):
+    fields = (traps[0] if len(traps) == 1 else [*traps, *["::"] * restarts][restarts]).split(":")
+    wanted, count, action, rank, *_ = *fields, os.environ.get("TRAP_RANK", "0")
+    if wanted != moment or int(count) != SEEN[moment] or os.environ.get("RANK", "0") != rank:
         return
     print(f"trapped at {moment}", flush=True)
     for part in action.split("+"):
@@ -52,6 +50,10 @@ def trap(moment):
             os.kill(os.getpid(), signal.SIGKILL)
         elif part == "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
+        elif "-in-" in part:
+            name, seconds = part.split("-in-")
+            number = signal.SIGKILL if name == "oom" else signal.SIGSTOP
+            threading.Timer(float(seconds), os.kill, (os.getpid(), number)).start()
         elif part == "exit":
             os._exit(0)
         elif part == "nap":
