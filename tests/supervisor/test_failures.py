@@ -95,12 +95,12 @@ def test_an_exception_in_a_data_worker_is_not_buried(tmp_path, job):
     assert cause(tmp_path / "out").startswith("ValueError: the bottom fell out")
 
 
-def test_a_nan_loss_names_its_step_and_is_never_saved(tmp_path, job):
+def test_a_nan_loss_names_its_step_and_leaves_the_best_model_so_far(tmp_path, job):
     result = wellcar(cwd=tmp_path, expect=1, nan_at=8, checkpoint_every=3, **job)
     assert cause(tmp_path / "out").startswith("The loss became NaN at step 8.")
     assert len(metric_lines(result.stdout)["loss"]) == 1
     assert max(path.name for path in tmp_path.glob("out/checkpoints/*/step-*")).startswith("step-000000006")
-    assert not (tmp_path / "out" / "model" / "model.pth").exists()
+    assert '"complete": false' in (tmp_path / "out" / "model" / "model.json").read_text()
 
 
 def test_a_hang_fails_with_its_stack_but_a_slow_phase_does_not(tmp_path, job):

@@ -21,8 +21,17 @@ class UserError(JobError):
 class Diverged(JobError):
     """The loss or the weights are no longer finite."""
 
+    def __init__(self, cause: str, step: int | None = None) -> None:
+        """`step` is the first whose loss was not finite, or would not have been."""
+        super().__init__(cause)
+        self.cause, self.step = cause, step
+        self.advice = "Lower lr, set clip_norm, or look for missing or huge values in the data."
+
+    def followed_by(self, sentence: str) -> "Diverged":
+        return Diverged(f"{self.cause} {sentence}", self.step)
+
     def __str__(self) -> str:
-        return f"{self.args[0]} Lower lr, set clip_norm, or look for missing or huge values in the data."
+        return f"{self.cause} {self.advice}"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -110,7 +110,7 @@ class Profile(Callback):
     def _advance(self, step: int) -> None:
         if self._loop.stop.signal:
             return  # A stop's time is for its checkpoint.
-        if step == self._after and step != self._total:
+        if step == self._after and step != self._total and not (self._recording or self._done):
             self._recording = True
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*Profiler clears events")  # There is only one cycle.

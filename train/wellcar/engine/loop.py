@@ -1,5 +1,6 @@
 """The one step loop. The command, the dry run, a trial and the library Trainer all drive it."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from wellcar.engine.batches.loader import generators_kept
 from wellcar.engine.best import check_monitor
 from wellcar.engine.device import is_out_of_memory
 from wellcar.engine.distributed.world import Votes
+from wellcar.engine.divergence import Rewinder
 from wellcar.engine.evaluate import Scores, evaluate, finite
 from wellcar.engine.optimizers import Schedule
 from wellcar.engine.reporter import Reporter
@@ -68,6 +70,7 @@ class Loop:
     heartbeat: Heartbeat
     stop: StopRequest
     votes: Votes
+    rewinder: Rewinder | None
     paused: float = 0
     """Seconds of this step that were not spent on training, and do not count towards its speed."""
     on_judged: Callable[[int, Mapping[str, float]], None] | None = None
@@ -77,7 +80,19 @@ class Loop:
     _batches: Iterator[RankBatch] | None = None
 
     def run(self) -> None:
-        """Train to the end. If asked to stop, save and raise Stopped."""
+        """Train to the end. If asked to stop, save and raise Stopped. Diverged is raised on all ranks together."""
+        with self.rewinder.start_kept() if self.rewinder else contextlib.nullcontext():
+            while True:
+                try:
+                    return self._train()
+                except Diverged as fault:
+                    self.votes.collect()
+                    self.reporter.points(self.state.meter.abandon())
+                    if not (self.rewinder and fault.step):
+                        raise
+                    self.rewinder.rewind(fault)
+
+    def _train(self) -> None:
         try:
             while not self.finished():
                 if self._evaluation_due():
@@ -87,13 +102,13 @@ class Loop:
                     self._heed(*self.votes.collect())
                     self._end_epoch()
         except Stopped:
-            self.saving.save(wait=True)
+            self._save(wait=True)
             raise
         finally:
             self._batches = None
             self.reporter.progress.hide()
         if self._unsaved:
-            self.saving.save(wait=True)
+            self._save(wait=True)
 
     def step(self) -> bool:
         """Train on the next batch, then report, save or stop if that is due. False if the epoch has no batch left."""
@@ -110,13 +125,17 @@ class Loop:
         if batch is None or not self._train_on(batch):
             self._batches = None
             return batch is not None
+        diverged = False
         if state.meter.due(loaded):
-            self._flush()
+            try:
+                self._flush()
+            except Diverged:
+                diverged = True  # Ranks read their losses at different times, so they vote to stop.
         now = clock()
         state.meter.seconds["data"] += loaded - began
         state.meter.seconds["compute"] += now - loaded - self.paused
         self.paused = 0
-        stop, save = self.votes.cast(self.stop.signal > 0, self.saving.by_time(now))
+        stop, save = self.votes.cast(diverged or self.stop.signal > 0, self.saving.by_time(now))
         self._heed(stop, save or self.saving.by_step())
         return True
 
@@ -153,13 +172,21 @@ class Loop:
 
     def _heed(self, stop: bool, save: bool) -> None:
         if stop:
+            self.state.meter.settle()  # This raises if the vote was for a loss that is not finite.
             raise Stopped
         if save:
-            self.saving.save(wait=False)
+            self._save(wait=False)
+
+    def _save(self, wait: bool) -> None:
+        self.state.check_sound()
+        self.saving.save(wait=wait)
 
     def _train_on(self, batch: RankBatch) -> bool:
         """False if the batch did not fit in memory, and is to be taken again in smaller micro-batches."""
         state = self.state
+        if state.skipped and any(first <= state.step + 1 <= last for first, last in state.skipped):
+            self._advance()
+            return True
         self.schedule.apply(state.step)
         try:
             loss, count = state.stepper.backward(batch)
@@ -172,13 +199,17 @@ class Loop:
         state.stepper.update()
         for slow in state.stepper.pace.stepped():
             self.reporter.note("slow_rank", step=state.step + 1, **slow)
-        state.batches.position += 1
-        state.step = self.heartbeat.step = state.step + 1
+        self._advance()
         state.meter.add(state.step, loss, count, batch.samples, batch.tokens, state.stepper.readings)
-        self._warm = self._unsaved = True
+        self._warm = True
         for callback in state.callbacks:
             callback.on_step(state)
         return True
+
+    def _advance(self) -> None:
+        self.state.batches.position += 1
+        self.state.step = self.heartbeat.step = self.state.step + 1
+        self._unsaved = True
 
     def _end_epoch(self) -> None:
         state, epoch = self.state, self.state.epoch + 1
@@ -240,7 +271,7 @@ class Loop:
         state, began = self.state, time.monotonic()
         scores = self.evaluate(self.validation, "val").values
         if not math.isfinite(scores["val_loss"]):
-            raise Diverged(f"The validation loss is {scores['val_loss']} at step {state.step}.")
+            raise Diverged(f"The validation loss is {scores['val_loss']} at step {state.step}.", state.step + 1)
         state.meter.seconds["evaluation"] += time.monotonic() - began
         return scores
 
@@ -249,6 +280,7 @@ class Loop:
         state = self.state
         if state.best.monitor:
             check_monitor(state.best.monitor, metrics)
+            state.check_sound()
         if state.best.consider(epoch, state.step, finite(metrics)):
             state.best.weights = state.weights()
 

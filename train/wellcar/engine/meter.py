@@ -23,6 +23,7 @@ class Meter:
         self._points: list[Event] = []
         self._logged: dict[str, float] = {}
         self._flushed = time.monotonic()
+        self._fault: Diverged | None = None
         self.latest: dict[str, float] = {}
         """Of the last step that was settled, whether or not it is logged."""
         self.reset()
@@ -57,8 +58,18 @@ class Meter:
         points, self._points, self._flushed = self._points, [], time.monotonic()
         return points
 
+    def abandon(self) -> list[Event]:
+        """Forget a fault and the steps after it. Returns the points before it that have not been handed out."""
+        self._pending, self._fault = [], None
+        return self.flush()
+
     def settle(self) -> None:
-        """Add the waiting steps to the epoch's sums: one by one, so that the sums do not depend on when."""
+        """Add the waiting steps to the epoch's sums: one by one, so that the sums do not depend on when.
+
+        Once a loss is not finite, every call raises. Ranks that call it after the same step therefore all do.
+        """
+        if self._fault:
+            raise self._fault
         pending, self._pending = self._pending, []
         numbers = [item for _, loss, count, _, readings in pending for item in (loss, count, *readings.values())]
         tensors = [item for item in numbers if isinstance(item, torch.Tensor)]
@@ -72,7 +83,9 @@ class Meter:
             if not count:
                 continue
             if not math.isfinite(loss):
-                raise Diverged(f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}.")
+                became = "NaN" if math.isnan(loss) else "infinite"
+                self._fault = Diverged(f"The loss became {became} at step {step}.", step)
+                raise self._fault
             self.sums["weighted"] += loss * count
             self.sums["count"] += count
             self.sums["total"] += loss

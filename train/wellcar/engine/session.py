@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from wellcar.base import console
-from wellcar.base.errors import UserError
+from wellcar.base.errors import Diverged, UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.base.machine import driver_version
 from wellcar.base.secrets import redact
@@ -21,6 +21,7 @@ from wellcar.engine.device import describe_device, matrix_products
 from wellcar.engine.diagnostics import Profile
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import Votes
+from wellcar.engine.divergence import Rewinder, advise, describe_skips, sound_checkpoint
 from wellcar.engine.evaluate import finite, has_chart
 from wellcar.engine.loop import Length, Loop, describe_epochs
 from wellcar.engine.meter import Meter
@@ -98,6 +99,7 @@ class Session:
         length = Length(None if steps_alone else settings.epochs, settings.max_steps, train.steps)
         progress = Progress(length.total_steps, length.total_epochs, io.attended and sys.stderr.isatty())
         reporter = Reporter(io.journal, progress, world.is_main)
+        rewinds = world.broadcast(settings.wellcar_on_divergence) == "rewind"
         self.loop = Loop(
             state=self.state,
             length=length,
@@ -110,7 +112,10 @@ class Session:
             heartbeat=io.heartbeat,
             stop=StopRequest(io.heartbeat, io.supervised, alone=world.size == 1),
             votes=Votes(world),
+            rewinder=Rewinder(self.state, length.total_steps, reporter, io.heartbeat) if rewinds else None,
         )
+        self.can_go_on = io.supervised
+        """Whether `resume_from` can go on from this run if it diverges."""
         io.heartbeat.sharded = parallel.sharded
         self._profile = None
         if settings.wellcar_profile and io.journal:
@@ -118,7 +123,7 @@ class Session:
             self.state.callbacks = [*callbacks, self._profile]
 
     def run(self, export: Callable[[Result], None]) -> Result:
-        """Rank 0 calls `export`, also after a stop, while the others wait."""
+        """Rank 0 calls `export`, also after a stop or a loss that is not finite, while the others wait."""
         state, loop = self.state, self.loop
         with loop.stop.listening(), matrix_products(state.stepper.precision):
             loop.heartbeat.beat(Phase.JOINING_OTHER_RANKS)
@@ -138,6 +143,9 @@ class Session:
                 trained = True
             except Stopped:
                 trained = False
+            except Diverged as fault:
+                self._salvage(fault, export)
+                raise
             result = Result(self._load_best(), state.best.metrics, complete=False)
             try:
                 with contextlib.suppress(Stopped):
@@ -150,6 +158,38 @@ class Session:
             self._export(export, result)
             state.world.barrier()
         return result
+
+    def _salvage(self, fault: Diverged, export: Callable[[Result], None]) -> None:
+        """Save the best model so far, and make a sound checkpoint the newest. The fault gains the way to go on."""
+        if not fault.step:
+            return  # Only this rank knows of it.
+        state, loop, world = self.state, self.loop, self.state.world
+        loop.heartbeat.beat(Phase.SAVING)
+        try:
+            # The weights just before the fault may be its cause.
+            checkpoint = sound_checkpoint(state, fault.step - 1) or sound_checkpoint(state, fault.step)
+        except OSError as error:
+            checkpoint = None
+            console.warn(f"Cannot read the checkpoints: {error}")
+        step = world.broadcast(checkpoint and checkpoint["step"])
+        has_best = bool(state.best.monitor and state.best.epoch)
+        try:
+            if has_best:
+                self._export(export, Result(self._load_best(), state.best.metrics, complete=False))
+            elif step is not None:
+                state.parallel.load_weights(checkpoint and checkpoint["model"])
+                self._export(export, Result(state.weights(), {}, complete=False))
+            world.barrier()
+            if self.can_go_on and self.io.checkpoints:
+                if step is not None:
+                    state.load_state_dict(checkpoint)
+                    loop.reporter.note("diverged", step=fault.step, to=step)
+                    loop.saving.save(wait=True)
+                    world.barrier()
+                job = world.broadcast(self.io.checkpoints.store.location.rpartition("/")[2])
+                fault.advice = advise(state.parallel.task, job, step, fault.advice)
+        except Exception as error:
+            console.warn(f"Cannot save the work from before step {fault.step}: {error}")
 
     def _announce(self) -> None:
         state, loop, batches = self.state, self.loop, self.state.batches
@@ -176,7 +216,8 @@ class Session:
         if state.world.device.type == "cuda" and (driver := driver_version()):
             tags["gpu_driver"] = driver
         loop.reporter.note("tags", values={name: str(value) for name, value in tags.items()})
-        loop.reporter.note("begin", step=state.step, monitor=state.best.monitor, mode=state.best.mode, unit=loop.unit)
+        judging = {"monitor": state.best.monitor, "mode": state.best.mode, "unit": loop.unit}
+        loop.reporter.note("begin", step=state.step, **judging, skipped=state.skipped)
 
     def _check_monitor(self) -> None:
         """A misspelt name must not cost an epoch. Only running the metrics shows which names they give."""
@@ -200,6 +241,8 @@ class Session:
         state, loop, best = self.state, self.loop, self.state.best
         if best.exhausted:
             console.say(f"Stopped early: no better {best.monitor} in {best.patience} {loop.unit}s.")
+        if state.skipped:
+            console.warn(f"To get past a loss that was not finite, training skipped {describe_skips(state.skipped)}.")
         if best.step == 0:
             console.warn(f"Training did not improve on the starting weights' {best.monitor}, so those are the model.")
         scores, metrics = None, dict(best.metrics)

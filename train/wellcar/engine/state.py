@@ -5,6 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from wellcar.base.errors import Diverged
 from wellcar.engine import randomness
 from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best
@@ -40,6 +43,11 @@ class TrainingState:
         """The step of the last evaluation that `eval_every` or `eval_on_start` asked for."""
         self.scores: dict[str, float] = {}
         """What that evaluation found."""
+        self.skipped: list[list[int]] = []
+        """The first and last of each run of steps that a rewind has left out."""
+        self.rewinds = 0
+        peaks = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self._rates: dict[str, Any] = {"lr": self.parallel.task.settings.lr, "peaks": peaks}
         self.stop_requested = False
         self.defaults: Mapping[str, Any] = {}
         """The values of the settings that were not given. They are read before there is a state to load them into."""
@@ -65,6 +73,7 @@ class TrainingState:
             with open(path, "rb") as file:
                 state = read_state(file)
             check_version(state["format_version"], str(path))
+            state.pop("rates", None)  # The optimizer goes on as it was saved, whatever `lr` is now.
         self.load_state_dict(state)
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
@@ -84,6 +93,26 @@ class TrainingState:
     def parameter_names(self) -> list[str]:
         return [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
 
+    def check_sound(self) -> None:
+        """Raises Diverged on every rank if a loss or a weight is not finite. This waits for the device."""
+        self.meter.settle()
+        trained = {name: _own_part(value) for name, value in self.model.named_parameters() if _is_trained(value)}
+        # A sum needs no memory. It can overflow, so a second look decides.
+        sums = [tensor.sum().isfinite().to(self.world.device) for tensor in trained.values()]
+        doubtful = bool(sums) and not torch.stack(sums).all()
+        faulty = [name for name, tensor in trained.items() if not tensor.isfinite().all()] if doubtful else []
+        if self.world.any(bool(faulty))[0]:
+            name = next(filter(None, self.world.everyones(faulty)))[0]
+            raise Diverged(f"The weights in {name} are NaN or infinite at step {self.step}.", self.step + 1)
+
+    def _rescale(self, earlier: Mapping[str, Any]) -> None:
+        """A job that goes on from one which diverged has just loaded that job's learning rates."""
+        if earlier["lr"] == self._rates["lr"]:
+            return
+        for group, old, new in zip(self.optimizer.param_groups, earlier["peaks"], self._rates["peaks"], strict=False):
+            if old:
+                group["lr"] = group["lr"] / old * new
+
     def _parts(self) -> dict[str, Part]:
         """In the order in which they are loaded. Their names are the keys of a checkpoint."""
         parallel, stepper, world = self.parallel, self.stepper, self.world
@@ -93,6 +122,8 @@ class TrainingState:
             "scored_at": Part.attribute(Kind.REPLICATED, self, "scored_at"),
             "evaluated_at": Part.attribute(Kind.REPLICATED, self, "evaluated_at"),
             "scores": Part.attribute(Kind.REPLICATED, self, "scores"),
+            "skipped": Part.attribute(Kind.REPLICATED, self, "skipped"),
+            "rewinds": Part.attribute(Kind.REPLICATED, self, "rewinds"),
             "told_to_stop": Part(
                 Kind.REPLICATED, lambda: world.any(self.stop_requested)[0], partial(setattr, self, "stop_requested")
             ),
@@ -103,6 +134,7 @@ class TrainingState:
             "optimizer": Part(
                 Kind.SHARDED, lambda: self.optimizer.state_dict(), partial(parallel.load_optimizer, self.optimizer)
             ),
+            "rates": Part(Kind.REPLICATED, lambda: self._rates, self._rescale),
             "best": Part.of(Kind.REPLICATED, self.best),
             "best_weights": Part.attribute(Kind.CONSTANT, self.best, "weights"),
         }
@@ -121,6 +153,16 @@ class TrainingState:
                 join=lambda: randomness.seed_all(randomness.derive("joined", world.rank, self.step), world.device),
             ),
         }
+
+
+def _is_trained(parameter: torch.Tensor) -> bool:
+    return parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
+
+
+def _own_part(parameter: Any) -> torch.Tensor:
+    tensor = parameter.detach()
+    part: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return part
 
 
 def _read_earlier(_: object) -> None:

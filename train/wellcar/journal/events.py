@@ -3,7 +3,9 @@
 | kind | fields |
 |---|---|
 | start | format_version, run, attempt, name, fingerprint, platform, tracking; optionally withheld and restart |
-| begin | step, monitor, mode: the loop starts, from a checkpoint if step is above 0. unit: what `patience` counts |
+| begin | step, monitor, mode: the loop starts, from a checkpoint if step is above 0; optionally unit, skipped |
+| rewind | step, cause: of the fault; to: the step that the loop has gone back to; skipped |
+| diverged | step, to: the job fails, and its newest checkpoint is the sound one at `to` |
 | params, tags | values |
 | metrics | step, values, scope; epoch (from 1) and seconds where the scope is `epoch`; number for an `evaluation` |
 | best | step, monitor, value: of the weights that are being saved as the model |
@@ -21,6 +23,9 @@
 `user` or `system`. Two flags of `metrics` say that wellcar chose the step by counting: `printed` is true for a line
 that a script printed, and `counted` for a point that a script logged without a step. `sent` names a tracker to which
 the script has given the point itself.
+
+`unit` is what `patience` counts: `epoch` or `evaluation`. `skipped` has the first and last of every run of steps that
+training leaves out.
 
 Every start of the job appends a `start` with the same `run` and the next `attempt`, and, unless it is killed
 outright, has a `status`. So does a restart inside the job, whose `restart` is the cause; the attempt before it has no

@@ -27,14 +27,14 @@ def tail(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
 
 @dataclass
 class Replays:
-    """A resumed job runs again the steps since its checkpoint. This keeps each point's first copy."""
+    """A job that resumes or rewinds runs again the steps since its checkpoint. This keeps each point's first copy."""
 
     earlier: dict[str, int] = field(default_factory=dict)
-    """For each metric, the last step that an earlier attempt logged."""
+    """For each metric, the last step that was logged before the job last went back."""
     current: dict[str, int] = field(default_factory=dict)
 
     def filter(self, item: Event) -> Event | None:
-        if item["kind"] == "start":
+        if item["kind"] in ("start", "rewind"):
             self.earlier.update(self.current)
             self.current.clear()
         if item["kind"] not in ("metrics", "histograms"):

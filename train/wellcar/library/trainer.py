@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -110,6 +110,8 @@ class Trainer:
             raise UserError("metrics are taken on validation data: pass a DataLoader as validation= too.")
         if settings.wellcar_profile and not settings.output_dir and JOURNAL_VARIABLE not in os.environ:
             raise UserError("profile writes its trace into the output folder: pass output_dir= too.")
+        if settings.wellcar_on_divergence == "rewind" and isinstance(dataloader, Iterator):
+            raise UserError("on_divergence rewind reads batches again, which an iterator cannot. Pass a DataLoader.")
         _check_optimizer(optimizer, network)
         chosen = choose_device(self._device if device is None else device)
         world = join_world(chosen, stall_timeout=settings.stall_timeout)

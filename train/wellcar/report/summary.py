@@ -75,6 +75,9 @@ class Summary:
     """What each supervisor last said of its time, by the moment at which it began."""
     charts: dict[str, Any] = field(default_factory=dict)
     epochs: int = 0
+    skipped: list[list[int]] = field(default_factory=list)
+    """The first and last of each run of steps that training left out."""
+    rewinds: list[Event] = field(default_factory=list)
     best: Event | None = None
     """The point at which the saved model's weights were taken, if a metric picked them."""
     left_out: bool = False
@@ -146,12 +149,16 @@ def _follow(summary: Summary, item: Event) -> None:
             summary.final, summary.charts, summary.best = {}, {}, None
         case "begin":
             attempt.first_step = attempt.last_step = item["step"]
+            summary.skipped = item.get("skipped", [])
+        case "rewind":
+            summary.skipped = item["skipped"]
+            summary.rewinds.append(item)
         case "metrics" if item.get("scope") in ("step", "epoch", "evaluation"):
             attempt.last_step = item["step"]
         case "metrics" if item.get("scope") == "final":
             summary.final |= _numbers(item["values"])
         case "saved":
-            attempt.last_step = item["step"]
+            attempt.last_step = max(attempt.last_step or 0, item["step"])
             summary.spend(item["epoch"], item["seconds"])
             summary.seconds.update({"checkpoint": item["waited"]})
         case "status":

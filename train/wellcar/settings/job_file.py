@@ -14,7 +14,7 @@ import yaml
 from wellcar.base.console import warn
 from wellcar.base.errors import UserError
 from wellcar.base.text import decode, find_encoding
-from wellcar.settings.values import canonical, short_name
+from wellcar.settings.values import canonical, names_a_job, short_name
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -182,6 +182,8 @@ def _anchored(file: Path, name: str, value: Any, channels: dict[str, str]) -> An
     if key == "task" and ".py" in value:
         return _beside(file, value)
     if key in ("source_dir", "init_from") and value in channels:
+        return value
+    if key == "resume_from" and names_a_job(value) and not (file.parent / value).exists():
         return value
     return _beside(file, value) if key in PATH_SETTINGS else value
 

@@ -147,7 +147,9 @@ class RunSettings(Model):
     test: str | None = Field(None, description="Data that is scored once, with the saved model.")
     init_from: str | None = Field(None, description="A model folder or archive whose weights the run starts from.")
     resume_from: str | None = Field(
-        None, description="An earlier run's outputs: go on from this job's checkpoints there, or else from its model."
+        None,
+        description="An earlier run's outputs: go on from this job's checkpoints there, or else from its model. "
+        "Or the fingerprint of a job that diverged, to go on with another `lr`.",
     )
     epochs: int = Field(10, ge=1, description="Passes over the training data.")
     max_steps: int | None = Field(None, ge=1, description="End after this many steps. Alone, it overrides `epochs`.")
@@ -157,6 +159,9 @@ class RunSettings(Model):
     checkpoint_every: str = Field("5m", description="Steps (`200`) or time (`30s`, `5m`, `1h`) between checkpoints.")
     keep_checkpoints: int = Field(3, ge=1, description="How many of this job's checkpoints to keep.")
     fresh: bool = Field(False, description="Delete this job's checkpoints and start over, in a new run.")
+    wellcar_on_divergence: Literal["fail", "rewind"] = Field(
+        "fail", description="After a NaN loss, `fail`, or `rewind` to a checkpoint and skip the batches at fault."
+    )
     log_every: int = Field(10, ge=1, description="Steps between step-level points.")
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="`auto`, `cpu`, `cuda` or `cuda:N`.")
     compile: bool = Field(False, description="Run the model through `torch.compile`.")

@@ -60,6 +60,11 @@ def short_name(name: str) -> str:
     return name.removeprefix("wellcar_")
 
 
+def names_a_job(resume_from: str) -> bool:
+    """Whether it is a job's fingerprint, and not a place."""
+    return bool(re.fullmatch(r"[0-9a-f]{16}", resume_from)) and not os.path.exists(resume_from)
+
+
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win. Names keep the winner's spelling, which a user's script may depend on."""
     winners = {canonical(name): (name, value) for layer in layers for name, value in layer.items()}

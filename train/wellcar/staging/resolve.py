@@ -17,7 +17,8 @@ from wellcar.model.description import saved_task
 from wellcar.settings.arguments import reserved_values
 from wellcar.settings.command import ONLY_FOR_SCRIPTS
 from wellcar.settings.schema import LaunchSettings, RecipeSettings, Settings, affects_result
-from wellcar.settings.values import canonical, literal, merge, short_name, validate
+from wellcar.settings.values import canonical, literal, merge, names_a_job, short_name, validate
+from wellcar.staging import diverged
 from wellcar.staging.environment import require_torch
 from wellcar.staging.place import counted, earlier_store, identify, past_latest, place_job
 from wellcar.staging.project import find_program, open_project
@@ -41,6 +42,8 @@ def resolve(request: Request, scratch: Path, complete: Callable[[Channels], Chan
     channels = complete(fetch_channels(request.sources, scratch))
     if not (location := request.settings.resume_from):
         return build_job(request, channels, scratch)
+    if names_a_job(location):
+        return diverged.from_fingerprint(request, build_job(request, channels, scratch), location)
     earlier = fetch_channels({"resume_from": Source(location)}, scratch / "earlier")["resume_from"]
     earlier.check()
     # Without `task`, the settings or the data may suit only the one that the earlier model brings.
@@ -48,6 +51,8 @@ def resolve(request: Request, scratch: Path, complete: Callable[[Channels], Chan
         job = build_job(request, channels, scratch)
         if store := earlier_store(earlier.path, job.identity):
             return dataclasses.replace(job, earlier_checkpoints=store.location)
+        if continuing := diverged.from_outputs(request, job, earlier.path):
+            return continuing
     return build_job(request, {**channels, "init_from": Channel("init_from", earlier.path)}, scratch)
 
 
@@ -122,7 +127,7 @@ def _choose_task(request: Request, channels: Channels, root: Path | None, scratc
     if file := task_file(task):
         given = {canonical(name): literal(value) for name, value in values.items()}
         # A pipeline's parameter of such a name is neither ours nor a mistake.
-        foreign = set(request.optional) & set(ONLY_FOR_SCRIPTS)
+        foreign = set(request.optional) & {*ONLY_FOR_SCRIPTS, "on_divergence"}
         ours = [name for name in given if name not in foreign and _surely_ours(name, file, label)]
         _refuse_script_settings(ours)
         given = {name: value for name, value in given.items() if name not in ours}

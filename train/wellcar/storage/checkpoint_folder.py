@@ -89,6 +89,10 @@ def has_begun(store: Store) -> bool:
     return _IDENTITY in store.names()
 
 
+def stored_identity(store: Store) -> str:
+    return read_bytes(store, _IDENTITY).decode()
+
+
 def save_identity(identity: Identity, store: Store) -> None:
     if not has_begun(store):
         write_bytes(store, _IDENTITY, identity.to_json().encode())

@@ -21,7 +21,7 @@ from wellcar.settings.arguments import COMMAND, Arguments, is_reserved, read_wor
 from wellcar.settings.command import check_alone, has_command, read_command, with_prefixes
 from wellcar.settings.job_file import JobFile, is_uri, read_job_file
 from wellcar.settings.schema import LaunchSettings, Settings
-from wellcar.settings.values import canonical, merge, validate
+from wellcar.settings.values import canonical, merge, names_a_job, validate
 from wellcar.staging.resolve import check_values
 from wellcar.storage.archive import is_archive
 from wellcar.storage.s3 import is_s3
@@ -272,7 +272,7 @@ def _carried(texts: Mapping[str, str], section: Section, beside: Path) -> dict[s
     for name in _CARRIED:
         text = _model_location(texts.get(name, ""), beside) if name == "model" else texts.get(name)
         # The job reads S3 by itself.
-        if text and not is_s3(text):
+        if text and not is_s3(text) and not (name == "resume_from" and names_a_job(text)):
             carried[name] = source = _source(f"Setting {name}", text, section)
             if isinstance(source, Path) and not source.exists():
                 raise UserError(f"Setting {name}: {source} does not exist. Check the path.")

@@ -65,6 +65,7 @@ def run_trial(heartbeat: Heartbeat, job: Job, params: Mapping[str, Any], workers
     session = open_session(heartbeat, job, load=load, prepare=lambda task: task.state)
     if not session.state.best.monitor:
         raise UserError(NO_OBJECTIVE)
+    session.can_go_on = False
     session.loop.on_judged = partial(_report, session.loop, report)
     return run_session(session, job.folders.model)[0]
 
