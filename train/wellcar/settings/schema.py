@@ -143,7 +143,7 @@ class RunSettings(Model):
         None, description="The project that holds the task or script: a folder, archive, `s3://` path or channel."
     )
     train: str | None = Field(None, description="Training data: a file, a folder or an `s3://` prefix.")
-    validation: str | None = Field(None, description="Data that is scored after each epoch.")
+    validation: str | None = Field(None, description="Data that is scored after each epoch, or by `eval_every`.")
     test: str | None = Field(None, description="Data that is scored once, with the saved model.")
     init_from: str | None = Field(None, description="A model folder or archive whose weights the run starts from.")
     resume_from: str | None = Field(
