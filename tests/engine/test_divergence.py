@@ -145,14 +145,14 @@ def test_both_commands_in_the_message_go_on_from_the_checkpoint(tmp_path, monkey
     assert "Resumed from the checkpoint at step 8" in jobs.wellcar(*words, *lower, cwd=tmp_path).stderr
     second = (tmp_path / "outputs" / "latest").resolve()
     assert read_json(second / "model" / "model.json")["complete"]
-    assert series(second, "lr") == dict.fromkeys(range(9, 19), 0.0067)
+    assert series(second, "lr") == dict.fromkeys(range(9, 19), 0.002)
     assert series(second, "batch_loss")[9] == series(first, "batch_loss")[9]
 
     def fingerprint(*flags):
         return resolve(read_request([*words, *flags], {}), tmp_path).identity.fingerprint
 
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "job.json").write_text(json.dumps({"settings": {"lr": 0.0067, "resume_from": lower[3]}}))
+    (tmp_path / "job.json").write_text(json.dumps({"settings": {"lr": 0.002, "resume_from": lower[3]}}))
     assert fingerprint(*lower) == fingerprint(*lower[:3], "kept") == fingerprint("--config", "job.json")
     assert fingerprint(*lower) != fingerprint(*lower[:2])
     with pytest.raises(wellcar.UserError, match=r"since width is 8 \(was not given\)"):

@@ -16,7 +16,7 @@ from wellcar.engine.task import Task
 from wellcar.settings.values import names_a_job
 
 MOST_REWINDS = 10
-_LOWER = 3
+_LOWER = 10
 # A fault this soon after a skip means that the harm was done before the skipped steps.
 _SOON = 5
 _WIDENING = 3
