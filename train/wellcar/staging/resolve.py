@@ -127,7 +127,7 @@ def _choose_task(request: Request, channels: Channels, root: Path | None, scratc
     if file := task_file(task):
         given = {canonical(name): literal(value) for name, value in values.items()}
         # A pipeline's parameter of such a name is neither ours nor a mistake.
-        foreign = set(request.optional) & {*ONLY_FOR_SCRIPTS, "on_divergence"}
+        foreign = set(request.optional) & {*ONLY_FOR_SCRIPTS, "on_divergence", "restarts"}
         ours = [name for name in given if name not in foreign and _surely_ours(name, file, label)]
         _refuse_script_settings(ours)
         given = {name: value for name, value in given.items() if name not in ours}
