@@ -97,7 +97,7 @@ class Supervisor:
                 with contextlib.suppress(OSError, IndexError):
                     if stored_events(store, ["start", "status"])[-1].get("status") == "finished":
                         start_over(store)
-            else:
+            elif not job.earlier_checkpoints:
                 latest = [str(folders.runs / "latest" / "checkpoints")] if folders.runs else []
                 say_what_differs(job.identity, [folders.checkpoints, *latest])
             record.open(job.name, job.identity, request.platform, folders.runs or folders.output)
