@@ -1,5 +1,7 @@
 """A rank that is really slow is named, and one that only has more to do is not."""
 
+import html
+
 import pytest
 
 from support import gpus
@@ -7,7 +9,6 @@ from support.jobs import wellcar
 from support.scripts import QUIET, write
 from wellcar.engine.distributed.pace import Work, slower_than_the_rest, usual
 from wellcar.journal.reader import history
-from wellcar.report.ranks import slow_ranks
 
 UNEVEN = """
 import os, time, torch, wellcar
@@ -60,7 +61,8 @@ def test_ranks_that_load_or_compute_slowly_are_named_once_within_the_first_epoch
     found = [item for item in events if item["kind"] == "slow_rank"]
     assert sorted((item["rank"], item["part"]) for item in found) == sorted([(1, "data"), (ranks - 1, "compute")])
     assert all(item["seconds"] >= 0.08 > 2 * item["others"] for item in found)
-    messages = slow_ranks(events * 2)
+    messages, page = [item["message"] for item in found], html.unescape((tmp_path / "out" / "report.html").read_text())
+    assert [page.count(message) for message in messages] == [1, 1]
     assert [log.count(f"Warning: {message}") for message in messages] == [1, 1]
     assert any(text.startswith("Rank 1 holds up the others") and "to load a batch" in text for text in messages)
     if on_gpus:

@@ -73,6 +73,8 @@ class Summary:
     seconds: Counter[str] = field(default_factory=Counter)
     clocks: dict[int, Mapping[str, float]] = field(default_factory=dict)
     """What each supervisor last said of its time, by the moment at which it began."""
+    slow_ranks: dict[tuple[int, str], str] = field(default_factory=dict)
+    """The latest message for each rank and part of a step."""
     charts: dict[str, Any] = field(default_factory=dict)
     epochs: int = 0
     skipped: list[list[int]] = field(default_factory=list)
@@ -169,6 +171,8 @@ def _follow(summary: Summary, item: Event) -> None:
             if item["began"] not in summary.clocks:
                 attempt.started = min(attempt.started, item["began"])  # The data is fetched before the run is opened.
             summary.clocks[item["began"]] = item["seconds"]
+        case "slow_rank":
+            summary.slow_ranks[item["rank"], item["part"]] = item["message"]
         case "chart":
             summary.charts[item["name"]] = item["chart"]
 
