@@ -10,10 +10,13 @@ import re
 import ssl
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+from support.mlflow_server import read_body
 
 WORKSPACE = "/subscriptions/s/resourceGroups/g/providers/Microsoft.MachineLearningServices/workspaces/w"
 # azureml-core insists on a host of this form. It is never looked up: the service is also the job's HTTPS proxy.
@@ -31,7 +34,7 @@ class Run:
     type: str | None = None
     tags: dict = field(default_factory=dict)
     params: dict = field(default_factory=dict)
-    """SDK v1's properties too."""
+    properties: dict = field(default_factory=dict)
     metrics: dict = field(default_factory=dict)
     """Each name's (step, value, time), as they arrived."""
     files: dict = field(default_factory=dict)
@@ -45,13 +48,15 @@ class Run:
 class AzureML:
     """`with AzureML(folder) as service:`, then `service.add_run(...)` and `service.environment(run)`.
 
-    `faults` maps a path's regex to an HTTP status, or to "hang".
+    `faults` maps a path's regex to an HTTP status, or to "hang". `rows` is the most points for a name. While `slow` is
+    set, a file arrives at 2 MB/s.
     """
 
     def __init__(self, folder):
         self.runs, self.faults, self.requests, self.refusals = {}, {}, [], []
         self.models = {}
         """The registry: for each name, the sources of its versions."""
+        self.rows, self.slow, self._versions = 1_000_000, threading.Event(), []
         self._folder, self._lock, self._closed = folder, threading.Lock(), threading.Event()
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.tls.load_cert_chain(_certificate(folder / "loopback.pem"))
@@ -116,6 +121,7 @@ class AzureML:
             r"/mlflow/v[12].0/api/2.0/mlflow/runs/(get|log-batch|set-tag|update|log-model)": self._mlflow,
             # Like the real service, this has no `logged-models`.
             r"/mlflow/v[12].0/api/2.0/mlflow/(registered-models|model-versions)/create": self._registry,
+            r"/mlflow/v[12].0/api/2.0/mlflow/model-versions/search": self._search,
         }
         with self._lock:
             for pattern, route in routes.items():
@@ -131,10 +137,10 @@ class AzureML:
         run = self.runs[run_id]
         if events:
             run.endings.append(body["name"])
-        self._annotate(run, body.get("tags") or {}, body.get("properties") or {})
+        self._annotate(run, body.get("tags") or {}, properties=body.get("properties") or {})
         names = {"runId": run.id, "parentRunId": run.parent, "runType": run.type, "dataContainerId": f"dcid.{run.id}"}
         about = {"rootRunId": run.parent or run.id, "name": run.id, "runNumber": 1, "target": "cluster"}
-        return {**names, **about, "status": "Running", "tags": run.tags, "properties": run.params}
+        return {**names, **about, "status": "Running", "tags": run.tags, "properties": run.properties}
 
     def _metrics(self, body, run_id, call):
         run = self.runs[run_id]
@@ -158,7 +164,7 @@ class AzureML:
         if call == "update":
             run.endings.append(body.get("status"))
         tags, params = ({pair["key"]: pair["value"] for pair in body.get(kind, [])} for kind in ("tags", "params"))
-        self._annotate(run, {body["key"]: body["value"]} if call == "set-tag" else tags, params)
+        self._annotate(run, {body["key"]: body["value"]} if call == "set-tag" else tags, params=params)
         self._record(
             run, [(m["key"], int(m["step"]), m["value"], int(m["timestamp"])) for m in body.get("metrics", [])]
         )
@@ -179,7 +185,13 @@ class AzureML:
             self.models.setdefault(name, [])
             return {"registered_model": {"name": name}}
         self.models[name].append(body["source"])
-        return {"model_version": {"name": name, "version": str(len(self.models[name])), "status": "READY"}}
+        self._versions.append({**body, "version": str(len(self.models[name])), "status": "READY"})
+        return {"model_version": self._versions[-1]}
+
+    def _search(self, body):
+        name = re.fullmatch(r"name ?= ?'(.+)'", body["filter"])
+        self._check(name, "versions are searched by name only")
+        return {"model_versions": [version for version in self._versions if version["name"] == name[1]]}
 
     def _new_files(self, body, run_id):
         run, reply = self.runs[run_id], {"artifacts": {}, "artifactContentInformation": {}, "errors": {}}
@@ -194,16 +206,24 @@ class AzureML:
             reply["artifactContentInformation"][name] = {**about, "contentUri": address}
         return reply
 
-    def _annotate(self, run, tags, params):
+    def _annotate(self, run, tags, params=(), properties=()):
+        params, properties = dict(params), dict(properties)
         self._check(len(run.tags | tags) <= 50, "more than 50 tags")
         self._check(len(run.params | params) <= 200, "more than 200 params")
-        self._check(all(run.params.get(name, value) == value for name, value in params.items()), "a param changed")
+        self._check(len(run.properties | properties) <= 50, "more than 50 properties")
+        for key, value in (*tags.items(), *properties.items()):
+            self._check(len(key) <= 100 and len(value) <= 1000, "a key or a value is too long")
+        for stored, given in ((run.params, params), (run.properties, properties)):
+            self._check(all(stored.get(name, value) == value for name, value in given.items()), "a param changed")
         run.tags |= tags
         run.params |= params
+        run.properties |= properties
 
     def _record(self, run, points):
         self._check(len(points) <= 250, "more than 250 points")
         self._check(len({*run.metrics, *(point[0] for point in points)}) <= 50, "more than 50 metric names")
+        for name, count in Counter(point[0] for point in points).items():
+            self._check(len(run.metrics.get(name, ())) + count <= self.rows, "too many rows for a name")
         for name, *point in points:
             run.metrics.setdefault(name, []).append(tuple(point))
 
@@ -229,7 +249,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def serve(self):
         service, url = self.server.service, urlsplit(self.path)
-        raw, headers = self.rfile.read(int(self.headers.get("Content-Length", 0))), {}
+        raw, headers = read_body(self, service.slow), {}
         if blob := re.fullmatch(r"/azureml/ExperimentRun/dcid\.([^/]+)/(.+)", unquote(url.path)):
             if self.command == "PUT":
                 service.runs[blob[1]].files[blob[2]] = raw
@@ -240,6 +260,8 @@ class _Handler(BaseHTTPRequestHandler):
                 status, reply = 200, service.answer(self.command, url.path.replace(WORKSPACE, ""), body)
             except RefusedError as refusal:
                 status, reply = refusal.args[0], {"error": {"code": "UserError", "message": refusal.args[1]}}
+                if url.path.startswith("/mlflow") and status == 400:
+                    reply["error_code"] = "INVALID_PARAMETER_VALUE"
             data = json.dumps(reply).encode()
         self.send_response(status)
         for name, value in {"Content-Type": "application/json", "Content-Length": len(data), **headers}.items():

@@ -5,6 +5,7 @@ import time
 import uuid
 
 from wellcar.journal.events import FILE_NAME, FORMAT_VERSION
+from wellcar.journal.facts import Facts
 from wellcar.journal.writer import Journal, event
 from wellcar.settings.schema import Settings
 from wellcar.settings.values import validate
@@ -33,6 +34,13 @@ class Attempt:
 
     def append(self, kind, **fields):
         self.journal.append(kind, **fields)
+
+    def restart(self):
+        """As the supervisor starts the workers again: the relay goes on."""
+        time.sleep(0.002)
+        start = Facts().read(self.journal.path).starts[-1]
+        fields = {name: value for name, value in start.items() if name not in ("kind", "time")}
+        self.append("start", **fields | {"attempt": start["attempt"] + 1, "restart": "Rank 1 was killed."})
 
     def steps(self, first, last, names=("batch_loss",)):
         """Each name's value at step n is 1 / n."""

@@ -65,14 +65,26 @@ def points(client, run_id, name):
     return sorted((point.step, point.value) for point in client.get_metric_history(run_id, name))
 
 
+def read_body(handler, slow):
+    """At 2 MB/s while the event `slow` is set."""
+    left, parts = int(handler.headers.get("Content-Length", 0)), []
+    while left and (part := handler.rfile.read(min(left, 100_000))):
+        parts.append(part)
+        left -= len(part)
+        time.sleep(0.05 if left and slow.is_set() else 0)
+    return b"".join(parts)
+
+
 class Proxy:
     """Forwards to a server. `faults` maps a path's regex to an HTTP status, "hang" or "lose the reply".
 
-    With `listening=False` its port refuses connections until `listen()`. `latency` is in seconds.
+    With `listening=False` its port refuses connections until `listen()`. `latency` is in seconds. A batch that
+    holds the bytes `refused` gets a 400. While `slow` is set, a file arrives at 2 MB/s.
     """
 
     def __init__(self, server, *, listening=True, latency=0.0):
         self.faults, self.requests, self.latency = {}, [], latency
+        self.refused, self.slow = None, threading.Event()
         self._closed, self._serving = threading.Event(), False
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Forwarder, bind_and_activate=False)
         self._http.proxy, self._http.target = self, server.port
@@ -102,8 +114,10 @@ class _Forwarder(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def forward(self):
-        proxy, body = self.server.proxy, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy, body = self.server.proxy, read_body(self, self.server.proxy.slow)
         fault = next((fault for path, fault in list(proxy.faults.items()) if re.search(path, self.path)), None)
+        if proxy.refused and proxy.refused in body and "log-batch" in self.path:
+            fault = 400
         proxy.requests.append((self.path, fault, dict(self.headers)))
         time.sleep(proxy.latency)
         if fault == "hang":

@@ -40,8 +40,12 @@ def enter(service, monkeypatch):
 def test_a_step_stays_inside_the_limits_and_continues_on_a_clean_machine(service, enter, mlflow, tmp_path, capsys):
     step, pipeline = enter(mlflow)
     settings = {"offered": ["azureml"], "trackers": "azureml,mlflow" if mlflow else "azureml"}
+    step.properties = {f"azureml.{n}": "the platform's" for n in range(13)}
+    long = "k" * 95
     first = Attempt(tmp_path / "first", **settings)
-    first.append("params", values={**{f"p{n}": n for n in range(208)}, "epochs": 3, "model_class": "Net"})
+    first.append(
+        "params", values={long: 1, long * 2: 1, **{f"p{n}": n for n in range(206)}, "epochs": 3, "model_class": "Net"}
+    )
     first.append("begin", step=0, monitor="val_F1+r", mode="max")
     first.steps(1, 1, ["損失", "timing(s)/gen", *(f"AR@{n}" for n in range(55))])
     first.steps(1, 300)
@@ -54,8 +58,8 @@ def test_a_step_stays_inside_the_limits_and_continues_on_a_clean_machine(service
     capsys.readouterr()
 
     second = Attempt(tmp_path / "second", after=first, history=history, **settings)
-    second.append("params", values={"epochs": 5})
-    second.append("tags", values={f"t{n}": n for n in range(5)})
+    second.append("params", values={"epochs": 5, long: 2})
+    second.append("tags", values={long * 2: "long"})
     second.steps(301, 699)
     second.file("model_summary.txt", "second")
     second.model()
@@ -67,13 +71,76 @@ def test_a_step_stays_inside_the_limits_and_continues_on_a_clean_machine(service
         assert (run.points("loss"), run.points(legal("val_F1+r"))) == ([(699, 0.5)], [(699, 0.75)])
         assert run.points("損失") == run.points(legal("timing(s)/gen")) == [(1, 1.0)]
     assert capsys.readouterr().err.count("AzureML: A run holds 50 metric names") == 1
-    assert (len(step.params), len(json.loads(step.files["params.json"]))) == (200, 210)
-    assert (step.params["epochs"], step.tags["changed.epochs"]) == ("3", "5")
+    params = step.params if mlflow else step.properties
+    assert (len(params), len(json.loads(step.files["params.json"]))) == (200 if mlflow else 50, 210)
+    assert (params[legal(long * 2, 100)], step.tags[legal(long * 2, 100)]) == ("1", "long")
+    assert step.tags[legal(f"changed.{long}", 100)] == "2"
+    assert (params["epochs"], step.tags["changed.epochs"]) == ("3", "5")
     assert (step.tags["wellcar.status"], step.tags["wellcar.message"]) == ("failed", "It broke.")
     assert step.files["model/model.pth"] == b"weights"
     assert [data for name, data in step.files.items() if name.endswith("summary.txt")] == [b"first", b"second"]
-    assert not (pipeline.params or pipeline.tags or pipeline.files)
+    assert not (pipeline.params or pipeline.properties or pipeline.tags or pipeline.files)
     assert not any(path.startswith("/metric" if mlflow else "/mlflow") for _, path in service.requests)
+
+
+@BOTH_CLIENTS
+def test_a_run_that_others_fill_gets_what_fits_once_across_a_restart(
+    service, enter, mlflow, tmp_path, monkeypatch, capsys
+):
+    step, _ = enter(mlflow)
+    monkeypatch.chdir(tmp_path)
+    job = Attempt(tmp_path / "outputs", offered=["azureml"], log_to_parent=False)
+    job.steps(1, 3)
+    wait_until(lambda: len(step.points("batch_loss")) == 3 and "system/memory_mb" in step.metrics)
+    for held, size in ((step.metrics, 50), (step.params if mlflow else step.properties, 199 if mlflow else 49)):
+        held.update({f"theirs{n}": [(0, 0.0, 0)] if size == 50 else "" for n in range(size - len(held))})
+    job.append("params", values={"fits": 1, "over": 2})
+    job.steps(4, 300, ["new", "batch_loss", "newer"])
+    wait_until(lambda: len(step.points("batch_loss")) >= 300)
+    job.restart()
+    job.steps(201, 599, ["new", "batch_loss", "newer"])
+    wait_until(lambda: len(step.points("batch_loss")) >= 599)
+    assert step.tags["wellcar.status"] == "running"
+    job.model()
+    assert job.end()
+
+    assert step.points("batch_loss") == each_once(1, 599)
+    assert (step.params if mlflow else step.properties)["fits"] == "1"
+    assert json.loads(step.files["params.json"]) == {"fits": 1, "over": 2}
+    assert list(step.files) == ["params.json"], "AzureML uploads outputs/model itself"
+    said = capsys.readouterr().err
+    assert said.count("It refused the metric new:") == said.count("It refused the metric") == 1
+    assert set(service.refusals) == {
+        "more than 50 metric names",
+        f"more than {'200 params' if mlflow else '50 properties'}",
+    }
+    service.refusals.clear()
+
+
+def test_a_long_series_is_thinned_to_fit_and_reaches_its_end(service, enter, tmp_path):
+    program = """
+import pathlib, sys
+sys.path.insert(0, sys.argv[1])
+from support.journals import Attempt
+from wellcar.tracking.trackers import azureml_limits
+azureml_limits.ROWS = 200
+from wellcar.tracking.relay.courier import Courier
+job = Attempt(pathlib.Path("out"), trackers="none")
+job.steps(1, 3200)
+job.append("metrics", step=3200, scope="epoch", values={"val_loss": 0.5})
+job.end()
+for options in ({"run_id": "step"}, {"run_id": "v2", "uri": sys.argv[2], "borrowed": True}):
+    courier = Courier("azureml", job.journal.path, options, job.settings, "session")
+    courier.finishing.set()
+    courier.run()
+    assert "thinned" in courier.receipt.warnings[0], courier.receipt
+"""
+    runs, service.rows = (enter(True)[0], service.add_run("v2")), 200
+    subprocess.run([sys.executable, "-c", program, ROOT / "tests", service.mlflow_uri], cwd=tmp_path, check=True)
+    later = [step for first in (100, 200, 400, 800, 1600) for step in range(first + 1, 2 * first, first // 10)]
+    for run in runs:
+        assert [step for step, _ in run.points("batch_loss")] == [*range(1, 101), *later]
+        assert run.points("val_loss") == [(3200, 0.5)]
 
 
 def test_a_sick_parent_does_not_hold_up_its_step(service, enter, tmp_path):

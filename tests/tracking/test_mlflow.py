@@ -130,17 +130,6 @@ def test_parents_that_were_all_created_at_once_become_one(server):
     assert {client.get_run(child).data.tags["mlflow.parentRunId"] for child in children} == {parent}
 
 
-def test_without_a_registry_the_model_is_a_plain_artifact(server, on_server, tmp_path, capsys):
-    with Proxy(server) as proxy:
-        proxy.faults["registered-models|model-versions"] = 404
-        job = Attempt(tmp_path, **{**on_server, "mlflow_uri": proxy.uri}, register_model="churn")
-        job.model()
-        assert job.end()
-    (run,) = runs(server.client, on_server["experiment"])
-    assert "model/model.pth" in [item.path for item in server.client.list_artifacts(run.info.run_id, "model")]
-    assert capsys.readouterr().err.count("no model registry") == 1
-
-
 @pytest.mark.parametrize(("status", "versions"), [("finished", 1), ("killed", 0)])
 def test_a_scripts_model_is_registered_only_if_it_finished(server, on_server, tmp_path, status, versions):
     job = Attempt(tmp_path, **on_server, register_model=status)

@@ -7,7 +7,7 @@ from mlflow.utils.validation import _validate_metric
 
 from wellcar.tracking.system_metrics import Sampler
 from wellcar.tracking.tracker import Point, legal
-from wellcar.tracking.trackers.azureml_limits import Limits
+from wellcar.tracking.trackers.azureml_limits import Limits, Quota
 
 NAMES = st.text("a_/.@(:\n損 ", max_size=6) | st.text(max_size=300)
 
@@ -20,7 +20,7 @@ def test_names_become_legal_and_stay_apart(names):
 
 
 def test_the_monitored_metric_and_the_losses_get_in_when_names_run_out():
-    limits = Limits((), (), (), legal, lambda message: None)
+    limits = Limits((), Quota("params", 0, (), print), (), legal, lambda message: None)
     names = [*(f"m{n}" for n in range(60)), "aux_loss"]
     kept = limits.points([Point(name, 0.0, 0, 0) for name in names])
     limits.monitor("val_auc")

@@ -74,7 +74,9 @@ def sync(output: Path, changes: dict[str, Any], seconds: float, sweep: Path | No
             but = f" but {', '.join(receipt.skipped)}" if receipt.skipped else ""
             console.say(f"{title(name)} has everything{but}. Points sent now: {receipt.sent:,}.")
             complete = complete and not receipt.skipped
-    return complete
+    if failure := relay.registration_failure():
+        console.write(f"Error: {failure}")
+    return complete and not failure
 
 
 def _journal(output: Path) -> Path:
@@ -124,7 +126,8 @@ def _plan(stored: Plan, changes: dict[str, Any], output: Path, home: Path) -> tu
     # A tracker that the run already had keeps its stored options, unless a setting moves it.
     moved = {"mlflow"} if changes.keys() - {"trackers"} else set()
     kept = {name: trackers[name] for name in set(BUILT_IN) - moved if name in trackers and name in asked["trackers"]}
-    others = settings.model_copy(update={"trackers": [name for name in asked["trackers"] if name not in kept]})
+    new = [name for name in asked["trackers"] if name not in kept]
+    others = settings.model_copy(update={"trackers": new, "register_model": None})
     plan = plan_tracking(others, offered=(), trial=False, output=output, store=store)
     for warning in plan["warnings"].values():
         console.warn(warning)

@@ -48,6 +48,8 @@ class Tracker:
 
     batch_size = 1000
     """The most points in one call."""
+    longest_series: int | None = None
+    """The most points that one metric can hold. A series is thinned from half of that on."""
     buffers = False
     """Points are safe only once `close` has returned. After a kill, all that `held` does not cover is sent again."""
 
@@ -116,7 +118,7 @@ def is_http_refusal(error: Exception) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def legal(name: str) -> str:
+def legal(name: str, longest: int = _LONGEST) -> str:
     """A name that MLflow and AzureML accept: a tidy relative path of letters, digits and `_.- /`.
 
     A name that has to change gets a digest of its own spelling. So two never become one, and no table of who came
@@ -124,9 +126,9 @@ def legal(name: str) -> str:
     """
     parts = [part for part in _ILLEGAL.sub("_", name).split("/") if part not in ("", ".", "..")]
     tidy = re.sub(r"^\.\.", "__", "/".join(parts))
-    if tidy == name and 0 < len(name) <= _LONGEST:
+    if tidy == name and 0 < len(name) <= longest:
         return name
-    return f"{tidy[: _LONGEST - 9]}_{digest(name, 8)}"
+    return f"{tidy[: longest - 9]}_{digest(name, 8)}"
 
 
 def digest(name: str, length: int) -> str:
@@ -138,5 +140,5 @@ def text(value: Any) -> str:
     return spelled.encode(errors="replace").decode()  # A path that is not UTF-8 leaves lone surrogates.
 
 
-def fitted(values: Mapping[str, Any], longest: int) -> dict[str, str]:
-    return {legal(name): text(value)[:longest] for name, value in values.items()}
+def fitted(values: Mapping[str, Any], longest: int, longest_name: int = _LONGEST) -> dict[str, str]:
+    return {legal(name, longest_name): text(value)[:longest] for name, value in values.items()}

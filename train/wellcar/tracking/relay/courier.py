@@ -3,12 +3,10 @@
 import contextlib
 import functools
 import json
-import math
 import random
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,75 +17,19 @@ from wellcar.base.errors import UserError
 from wellcar.base.secrets import redact, scrub
 from wellcar.journal.events import flatten
 from wellcar.journal.facts import Facts
-from wellcar.journal.reader import Replays, tail
 from wellcar.journal.writer import matches
 from wellcar.settings.schema import TrackingSettings, without_idle_tracking
+from wellcar.tracking.relay.backlog import Backlog, Batch
 from wellcar.tracking.relay.plan import make_tracker
+from wellcar.tracking.relay.progress import Progress
 from wellcar.tracking.relay.receipt import Receipt, append_log, checksum, read_receipt, write_receipt
-from wellcar.tracking.tracker import Point, RunInfo, Tracker, digest, error_text, text
+from wellcar.tracking.tracker import RunInfo, Tracker, digest, error_text, text
 
 _POLL_SECONDS = 2.0
 _LONGEST_PAUSE = 15.0
 _TRIES_LATER = 5
 _TURN_SECONDS = 2.0
 _ABANDONED = "The job ended without a word: its process was killed, or its machine went away."
-
-
-@dataclass
-class Batch:
-    kind: str = "metrics"
-    points: list[Point] = field(default_factory=list)
-    count: int = 0
-    """The cursor after this batch: it counts the points that were passed over too."""
-    offset: int = 0
-
-
-class Backlog:
-    """The points that one tracker has still to get, a batch at a time."""
-
-    def __init__(
-        self,
-        journal: Path,
-        origin: int,
-        done: int,
-        held: Mapping[str, int],
-        rename: Callable[[str], str],
-        size: int,
-        tracker: str = "",
-    ) -> None:
-        self._tracker = tracker
-        self._journal, self._done, self._held, self._rename, self._size = journal, done, held, rename, size
-        self._replays = Replays()
-        self._offset, self._count = origin, 0
-        self._ready: deque[tuple[str, Point, int, int]] = deque()
-
-    def take(self) -> Batch | None:
-        """The next points of one kind, or None if the journal has no more for now."""
-        if len(self._ready) < self._size:
-            self._read_ahead()
-        if not self._ready:
-            return None
-        batch = Batch(self._ready[0][0])
-        while self._ready and self._ready[0][0] == batch.kind and len(batch.points) < self._size:
-            _, point, batch.count, batch.offset = self._ready.popleft()
-            batch.points.append(point)
-        return batch
-
-    def _read_ahead(self) -> None:
-        for raw, offset in tail(self._journal, self._offset):
-            self._offset = offset
-            item = self._replays.filter(raw)
-            if item is None or item["kind"] not in ("metrics", "histograms") or item.get("sent") == self._tracker:
-                continue
-            for name, value in item["values"].items():
-                self._count += 1
-                if self._count <= self._done or (item["kind"] == "metrics" and not _is_finite(value)):
-                    continue
-                point = Point(self._rename(name), value, item["step"], item["time"])
-                if point.step > self._held.get(point.name, -math.inf):
-                    self._ready.append((item["kind"], point, self._count, self._offset))
-            if len(self._ready) >= self._size:
-                return
 
 
 @dataclass
@@ -118,6 +60,9 @@ class Courier:
         self._told: dict[str, Any] = {}
         self._errors: list[Exception] = []
         self._logged: set[type] = set()
+        # A live run's courier is a thread of the user's process, whose children have other work.
+        self._progress = Progress(self._note_progress, children=self.live is None)
+        self._model: Path | None = None
 
     def run(self) -> None:
         try:
@@ -167,9 +112,12 @@ class Courier:
         caught_up = not self._attempt(self._send_points) or self._batch is None
         # The status goes before a long backlog or a large model can use up the deadline.
         self._attempt(self._send_status)
-        if caught_up:
+        if caught_up or (self.settings.register_model and self._has_finished()):
             self._upload()
         return caught_up
+
+    def _has_finished(self) -> bool:
+        return self.facts.status is not None and self.facts.status["status"] == "finished"
 
     def _attempt(self, action: Callable[[], None]) -> bool:
         try:
@@ -223,12 +171,11 @@ class Courier:
         self._save()
         self._backlog = Backlog(
             self.journal,
-            self.facts.origin,
-            receipt.points,
-            receipt.held,
-            tracker.metric_name,
-            tracker.batch_size,
-            tracker=self.name,
+            origin=self.facts.origin,
+            done=receipt.points,
+            held=receipt.held,
+            tracker=tracker,
+            name=self.name,
         )
 
     def _load_receipt(self) -> None:
@@ -291,7 +238,9 @@ class Courier:
         assert self._tracker
         path, recent = (self.output / item["path"]).resolve(), item["time"] >= self.facts.starts[-1]["time"]
         if path.exists() and ((recent and not self.later) or matches(path, item.get("stamp", {}))):
-            self._tracker.log_artifact(path, item["role"])
+            self._model = path if item["role"] == "model" else self._model
+            with self._watching(item["role"] == "model"):
+                self._tracker.log_artifact(path, item["role"])
         elif item["role"] != "checkpoint" and recent:
             why = "no longer holds this run's model" if path.exists() else "is not there"
             self.warn(f"{path} {why}, so it was not uploaded. If you put it back, wellcar sync sends it.")
@@ -304,8 +253,18 @@ class Courier:
 
     def _close(self) -> None:
         assert self._tracker
-        self._tracker.close()
+        with self._watching(self._tracker.buffers):
+            self._tracker.close()
         self._confirm()
+
+    def _watching(self, sends_model: bool) -> contextlib.AbstractContextManager[None]:
+        if sends_model and self._model and self._has_finished():
+            return self._progress.watching(self._model)
+        return contextlib.nullcontext()
+
+    def _note_progress(self, moved_at: float) -> None:
+        self.receipt.moved_at = moved_at
+        self._save()
 
     def _confirm(self) -> None:
         self.receipt.points, self.receipt.offset = self._cursor
@@ -328,7 +287,3 @@ def _describe(error: BaseException) -> str:
     message = " ".join(error_text(error).split())
     message = message if isinstance(error, UserError) else f"{type(error).__name__}: {message}"
     return scrub(message)[:400].rstrip(".")
-
-
-def _is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,12 +86,21 @@ def plan_tracking(
             trackers[name] = options(planning) if options else {}
         else:
             trackers.update(_users_own(name, output, taken=trackers))
-    if settings.register_model and "mlflow" not in trackers and not trackers.get("azureml", {}).get("uri"):
+    if settings.register_model and not registrar(trackers):
+        if names:
+            raise UserError("register_model needs MLflow. Add mlflow to trackers, or leave out register_model.")
         warnings["registry"] = "register_model needs MLflow among the trackers, so no model will be registered."
     if not trackers and not asked and store:
         trackers["mlflow"] = _mlflow(planning)
     stored = settings.model_dump(mode="json", include=set(TrackingSettings.model_fields), exclude_defaults=True)
     return {"trackers": trackers, "settings": redact(stored), "warnings": warnings, "temporary": temporary}
+
+
+def registrar(trackers: Mapping[str, Any]) -> str | None:
+    """The planned tracker that carries out `register_model`."""
+    if "mlflow" in trackers:
+        return "mlflow"
+    return "azureml" if trackers.get("azureml", {}).get("uri") else None
 
 
 def make_tracker(name: str, run: RunInfo) -> Tracker:

@@ -39,6 +39,8 @@ class Receipt:
     """The id of the Relay that started the courier. A Relay ignores receipts that have another id."""
     sent: int = 0
     status_sent: bool = False
+    moved_at: float = 0
+    """The `time.monotonic()` at which the upload of a finished job's model last moved."""
     error: str = ""
     warnings: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION

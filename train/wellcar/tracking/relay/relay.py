@@ -18,12 +18,14 @@ from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
 from wellcar.settings.schema import TrackingSettings
 from wellcar.tracking.relay.courier import Courier, destination_of
-from wellcar.tracking.relay.plan import PARENT, Plan, title
+from wellcar.tracking.relay.plan import PARENT, Plan, registrar, title
 from wellcar.tracking.relay.process import CourierProcess
 from wellcar.tracking.relay.receipt import Receipt, discard_receipts, log_path, read_receipt
+from wellcar.tracking.relay.registration import why_unregistered
 
 _SAMPLE_SECONDS = 10
 _COUNTING_SECONDS = 0.1
+_LOOK_SECONDS = 0.2
 
 
 class CourierThread:
@@ -60,7 +62,10 @@ class Relay:
         for name, warning in plan.get("warnings", {}).items():
             if name not in self._live and not later:
                 console.warn(warning)
-        planned = destinations(self._with_live(plan["trackers"]))
+        planned = self._planned = destinations(self._with_live(plan["trackers"]))
+        self._registers = bool(settings.register_model and registrar(plan["trackers"]))
+        self._late: set[str] = set()
+        self._lateness = "it did not finish in time"
         if not later and (runs := [item["run"] for item in self._recent() if item["kind"] == "start"]):
             with contextlib.suppress(OSError):
                 places = {name: destination_of(options) for name, options in planned.items()}
@@ -77,7 +82,10 @@ class Relay:
             self._watcher.start()
 
     def finish(self, seconds: float | None = None) -> bool:
-        """Wait for the couriers until the time is up, and warn of what is missing. True if nothing is."""
+        """Wait for the couriers until the time is up, and warn of what is missing. True if nothing is.
+
+        Unless `seconds` or the user has set the limit, the time starts anew whenever a model's upload moves.
+        """
         try:
             until = time.monotonic() + (self._time_left() if seconds is None else seconds)
             self._over.set()
@@ -87,16 +95,37 @@ class Relay:
             for courier in self._couriers.values():
                 courier.finish()
             self._wait(until - 2 * _COUNTING_SECONDS * len(self._couriers))
+            if seconds is None and "tracking_timeout" not in self._settings.model_fields_set:
+                self._wait_for_uploads()
         except KeyboardInterrupt:
+            self._lateness = "a signal ended the wait"
             console.say("Not waiting for the trackers any longer.")
         finally:
-            late = {name for name, courier in self._couriers.items() if courier.running()}
+            self._late = {name for name, courier in self._couriers.items() if courier.running()}
             for courier in self._couriers.values():
                 courier.stop()
         if self._temporary and any(self.receipts().get(name, Receipt()).complete_at is None for name in self._couriers):
             self._keep_journal()
-        complete = [self._conclude(name, name in late) for name in self._couriers]
+        complete = [self._conclude(name) for name in self._couriers]
         return all(complete)
+
+    def registration_failure(self) -> str | None:
+        """After `finish`, for a finished job: if its model should be in the registry and is not, the cause and fix."""
+        if not self._registers or not self._settings.register_model:
+            return None
+        events = list(self._recent())
+        if self._later and [item["status"] for item in events if item["kind"] == "status"][-1:] != ["finished"]:
+            return None
+        models = [item for item in events if item["kind"] == "artifact" and item["role"] == "model"]
+        name = registrar(self._planned) or ""
+        return why_unregistered(
+            self._settings.register_model,
+            output=self._journal.parent,
+            model=models[-1] if models else None,
+            options=self._planned.get(name),
+            receipt=self.receipts().get(name, Receipt()),
+            lateness=f"{title(name)} has not confirmed it, as {self._cause(name)}",
+        )
 
     def receipts(self) -> dict[str, Receipt]:
         """What this relay's couriers have reported."""
@@ -151,7 +180,10 @@ class Relay:
         timeout = self._settings.tracking_timeout
         steps = [item["time"] for item in self._recent() if item.get("scope") in ("step", "epoch")]
         spent = time.time() - steps[-1] / 1000 if steps else 0
-        return timeout - min(max(spent, 0), timeout / 2) - min(timeout / 10, 2)
+        return timeout - min(max(spent, 0), timeout / 2) - self._time_to_exit()
+
+    def _time_to_exit(self) -> float:
+        return min(self._settings.tracking_timeout / 10, 2)
 
     def _recent(self) -> Iterator[Event]:
         with contextlib.suppress(OSError):
@@ -174,6 +206,18 @@ class Relay:
                 console.say(f"Waiting up to {until - now:.0f} s more for {' and '.join(map(title, waiting))}.")
             time.sleep(0.02)
 
+    def _wait_for_uploads(self) -> None:
+        patience, said = self._settings.tracking_timeout - self._time_to_exit(), False
+        while moving := [
+            name
+            for name, receipt in self.receipts().items()
+            if receipt.moved_at and time.monotonic() < receipt.moved_at + patience and self._couriers[name].running()
+        ]:
+            if not said:
+                said = True
+                console.say(f"Waiting for as long as the model's upload to {' and '.join(map(title, moving))} moves.")
+            time.sleep(_LOOK_SECONDS)
+
     def _keep_journal(self) -> None:
         """The copy stands beside the folder that is about to go, so that the journal's relative paths still hold."""
         folder = self._journal.parent
@@ -181,17 +225,20 @@ class Relay:
             kept = shutil.copytree(folder, folder.with_name(f"{folder.name}-undelivered"))
             self._journal = kept / self._journal.name
 
-    def _conclude(self, name: str, late: bool) -> bool:
+    def _conclude(self, name: str) -> bool:
         self._pass_on(errors=False)
         receipt = self.receipts().get(name) or Receipt()
         if link := receipt.details.get("link"):
             console.say(f"{title(name)}: {link}")
         if receipt.complete_at is not None:
             return True
-        cause = receipt.error or ("it did not finish in time" if late else "its courier died")
+        cause = receipt.error or self._cause(name)
         missing = self._missing(name, receipt)
         console.warn(f"{title(name)} has not confirmed {missing}: {cause}.{self._see_log(name)} {self._advice(name)}")
         return False
+
+    def _cause(self, name: str) -> str:
+        return self._lateness if name in self._late else "its courier died"
 
     def _see_log(self, name: str) -> str:
         path = log_path(self._journal.parent, name)

@@ -10,14 +10,17 @@ from typing import Any
 from wellcar.base.errors import UserError
 from wellcar.base.processes import import_quickly
 from wellcar.tracking import system_metrics
-from wellcar.tracking.tracker import Point, Tracker, fitted, http_status, is_http_refusal, legal
+from wellcar.tracking.tracker import Point, Tracker, http_status, is_http_refusal, legal
 from wellcar.tracking.trackers import azureml_limits
+from wellcar.tracking.trackers.refusals import Refusals
+from wellcar.tracking.trackers.uploads import ParamsFile, upload
 
 
 class _Metrics(Tracker):
     """What a step's run and its parent have in common. The platform ends both, so we end neither."""
 
     batch_size = azureml_limits.POINTS
+    longest_series = azureml_limits.ROWS
     _target: Any = None
 
     def metric_name(self, name: str) -> str:
@@ -28,12 +31,18 @@ class _Metrics(Tracker):
             self._limits.monitor(tags.get("monitor"))
 
     def log_metrics(self, points: Sequence[Point]) -> None:
-        if self._target and (points := self._limits.points(points)):
-            for problem in _post(self._target, points):
-                self.run.warn(f"The service refused a metric: {problem}")
+        if self._target:
+            self._metrics.send(self._limits.points(points), self._send_points)
 
     def is_refusal(self, error: Exception) -> bool:
         return is_http_refusal(error) or super().is_refusal(error)
+
+    def _send_points(self, points: Sequence[Point]) -> None:
+        for problem in _post(self._target, points):
+            self._metrics.report("a metric", problem)
+
+    def _refusals(self, what: str) -> Refusals:
+        return Refusals(what, lambda: _names(self._target), self.run.warn)
 
     def _own_run(self) -> Any:
         if self.run.live is not None:
@@ -53,7 +62,9 @@ class _Metrics(Tracker):
             if self.run.live is None:
                 _client(target)._client.config.retry_policy.retries = 0
             properties, tags = (getattr(target, name, None) or () for name in ("properties", "tags"))
-            self._limits = azureml_limits.Limits(_names(target), properties, tags, legal, self.run.warn)
+            quota = azureml_limits.Quota("properties", azureml_limits.PROPERTIES, properties, self.run.warn)
+            self._limits = azureml_limits.Limits(_names(target), quota, tags, legal, self.run.warn)
+            self._metrics = self._refusals("metric")
         self._target = target
 
     def _held(self, run: Any) -> dict[str, int]:
@@ -73,6 +84,8 @@ class AzureMLTracker(_Metrics):
             self.run.warn("This is not an AzureML job, so nothing is sent to it.")
             return {}
         self._properties = dict(getattr(self._target, "properties", None) or {})
+        self._params, self._tags = self._refusals("param"), self._refusals("tag")
+        self._params_file = ParamsFile(self.log_artifact)
         return {"run_id": self._target.id, "link": f"run {self._target.id}"}
 
     def held(self) -> Mapping[str, int]:
@@ -82,31 +95,41 @@ class AzureMLTracker(_Metrics):
         """SDK v1 has no params. Properties come closest: they cannot change, and are apart from the 50 tags."""
         if not self._target:
             return
-        values, stored = self._limits.params(fitted(params, azureml_limits.LONGEST_VALUE)), self._properties
-        if new := {name: value for name, value in values.items() if name not in stored}:
-            self._target.add_properties(new)
-            stored |= new
+        values, stored = self._limits.params(params), self._properties
+        try:
+            if len(values) < len(params):
+                self._params_file.send(params)
+        finally:  # The run's storage can be out of reach while its history is not.
+            self._params.send([item for item in values.items() if item[0] not in stored], self._add_properties)
+        if self._params.names:
+            self._params_file.send(params)
         tagged = getattr(self._target, "tags", None) or {}
-        changed = [name for name in values if stored[name] != values[name] or f"changed.{name}" in tagged]
-        self._set_tags({f"changed.{name}": values[name] for name in changed})
-        if len(values) < len(params):
-            azureml_limits.upload_params(params, self.log_artifact)
+        tags = {name: legal(f"changed.{name}", azureml_limits.LONGEST_KEY) for name in values if name in stored}
+        self._set_tags(
+            {tag: values[name] for name, tag in tags.items() if stored[name] != values[name] or tag in tagged}
+        )
 
     def log_tags(self, tags: Mapping[str, str]) -> None:
         super().log_tags(tags)
         self._set_tags(tags)
 
     def log_artifact(self, path: Path, role: str) -> None:
-        if self._target and role != "checkpoint":
+        if not self._target or role == "checkpoint":
+            return
+        if role != "model" or not azureml_limits.is_kept_by_platform(path, self._target.id):
             place = "model" if role == "model" else path.name
-            azureml_limits.upload(path, place, lambda name, file: self._target.upload_file(name.as_posix(), str(file)))
+            upload(path, place, lambda name, file: self._target.upload_file(name.as_posix(), str(file)))
 
     def set_status(self, status: str, message: str, time: int) -> None:
         self._set_tags(dict(zip(azureml_limits.STATUS_TAGS, (status, message), strict=True)))
 
+    def _add_properties(self, items: list[tuple[str, str]]) -> None:
+        self._target.add_properties(dict(items))
+        self._properties.update(items)
+
     def _set_tags(self, tags: Mapping[str, str]) -> None:
-        if self._target and (values := self._limits.tags(fitted(tags, azureml_limits.LONGEST_VALUE))):
-            self._target.set_tags(values)
+        if self._target:
+            self._tags.send(self._limits.tags(tags).items(), lambda items: self._target.set_tags(dict(items)))
 
 
 class AzureMLParent(_Metrics):

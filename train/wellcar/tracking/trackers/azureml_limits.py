@@ -1,18 +1,19 @@
 """What one AzureML run can hold, whichever client writes to it."""
 
-import json
-import tempfile
-import time
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from wellcar.tracking.tracker import Point, error_text
+from wellcar.tracking.tracker import Point, fitted
 
 POINTS = 250
 METRIC_NAMES = 50
+ROWS = 1_000_000
 PARAMS = 200
+PROPERTIES = 50
 TAGS = 50
+LONGEST_KEY = 100
 LONGEST_VALUE = 500
 STATUS_TAGS = ("wellcar.status", "wellcar.message")
 
@@ -38,14 +39,14 @@ class Limits:
     def __init__(
         self,
         metrics: Iterable[str],
-        params: Iterable[str],
+        params: Quota,
         tags: Iterable[str],
         metric_name: Callable[[str], str],
         warn: Callable[[str], None],
     ) -> None:
         self._metric_name = metric_name
         self._metrics = Quota("metric names", METRIC_NAMES, metrics, warn)
-        self._params = Quota("params", PARAMS, params, warn)
+        self._params = params
         self._params.reserved.update(("epochs", "model_class"))
         self._tags = Quota("tags", TAGS, tags, warn)
         self._tags.reserved.update(STATUS_TAGS)
@@ -61,38 +62,20 @@ class Limits:
         admitted = set(filter(self._metrics.admit, names))
         return [point for point in points if point.name in admitted]
 
-    def params(self, params: Mapping[str, str]) -> dict[str, str]:
-        return {name: value[:LONGEST_VALUE] for name, value in params.items() if self._params.admit(name)}
+    def params(self, params: Mapping[str, Any]) -> dict[str, str]:
+        return _admitted(params, self._params)
 
     def tags(self, tags: Mapping[str, str]) -> dict[str, str]:
-        return {name: value[:LONGEST_VALUE] for name, value in tags.items() if self._tags.admit(name)}
+        return _admitted(tags, self._tags)
 
 
-def upload(path: Path, place: str, send: Callable[[Path, Path], None]) -> None:
-    """An artifact cannot be replaced, so a later attempt's goes beside the first, under the time it was written."""
-    files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
-    written = time.gmtime(max((file.stat().st_mtime for file in files), default=0))
-    for file in files:
-        name = place / file.relative_to(path)
-        for free in (name, time.strftime("later/%Y%m%d-%H%M%S", written) / name):
-            try:
-                send(free, file)
-                break
-            except Exception as error:
-                if not is_conflict(error):
-                    raise
+def _admitted(values: Mapping[str, Any], quota: Quota) -> dict[str, str]:
+    return {name: value for name, value in fitted(values, LONGEST_VALUE, LONGEST_KEY).items() if quota.admit(name)}
 
 
-def is_conflict(error: Exception) -> bool:
-    return "resource conflict" in error_text(error).lower()
-
-
-def upload_params(params: Mapping[str, Any], send: Callable[[Path, str], None]) -> None:
-    """Where not all params fit, the run gets them as a file."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "params.json")
-        file.write_text(json.dumps(params, indent=1))
-        send(file, "file")
+def is_kept_by_platform(path: Path, run_id: str) -> bool:
+    """AzureML itself uploads a job's ./outputs to the job's run."""
+    return os.environ.get("AZUREML_RUN_ID") == run_id and path.is_relative_to(Path("outputs").resolve())
 
 
 def is_sweep(run_id: str, run_type: object = None) -> bool:

@@ -5,15 +5,17 @@ import json
 import os
 import re
 import shlex
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from wellcar.base.errors import UserError
-from wellcar.base.secrets import HIDDEN, scrub
+from wellcar.base.secrets import HIDDEN
 from wellcar.tracking import system_metrics
 from wellcar.tracking.relay.plan import mlflow_uri
-from wellcar.tracking.tracker import Point, Tracker, fitted, is_http_refusal, legal
+from wellcar.tracking.relay.registration import NO_REGISTRY
+from wellcar.tracking.tracker import Point, Tracker, error_text, fitted, is_http_refusal, legal
 from wellcar.tracking.trackers import azureml_limits, mlflow_store
 from wellcar.tracking.trackers.mlflow_runs import (
     CHILD_OF,
@@ -24,8 +26,11 @@ from wellcar.tracking.trackers.mlflow_runs import (
     parent_by_id,
     register_model,
 )
+from wellcar.tracking.trackers.refusals import Refusals
+from wellcar.tracking.trackers.uploads import ParamsFile, upload_to_mlflow
 
 _RUN_TAG = "wellcar.run"
+_REFUSAL_TAG = "wellcar.last_refusal"
 _LONGEST_VALUE = 5000
 
 
@@ -33,6 +38,7 @@ class MlflowTracker(Tracker):
     _client: Any = None
     _limits: azureml_limits.Limits | None = None
     _finished = False
+    _has_plain_model = False
 
     def open(self) -> Mapping[str, str]:
         options = self.run.options
@@ -56,19 +62,15 @@ class MlflowTracker(Tracker):
         return self._held(self._id)
 
     def log_params(self, params: Mapping[str, Any]) -> None:
-        from mlflow.entities import Param
-
-        values = fitted(params, _LONGEST_VALUE)
-        values = self._limits.params(values) if self._limits else values
+        values = self._limits.params(params) if self._limits else fitted(params, _LONGEST_VALUE)
         stored = self._client.get_run(self._id).data.params
-        if new := [Param(name, value) for name, value in values.items() if name not in stored]:
-            self._client.log_batch(self._id, params=new)  # The client sends a hundred at a time.
+        self._params.send([item for item in values.items() if item[0] not in stored], self._send_params)
         # A param can never change, so a later value stands beside it.
         changed = {name: value for name, value in values.items() if stored.get(name, value) != value}
-        back = {name: value for name, value in values.items() if f"changed.{name}" in self._tags}
+        back = {name: value for name, value in values.items() if self._tag_name(f"changed.{name}") in self._tags}
         self._set_tags({f"changed.{name}": value for name, value in (changed | back).items()})
-        if len(values) < len(params):
-            azureml_limits.upload_params(params, self.log_artifact)
+        if len(values) < len(params) or self._params.names:
+            self._params_file.send(params)
 
     def log_tags(self, tags: Mapping[str, str]) -> None:
         if self._limits:
@@ -76,24 +78,13 @@ class MlflowTracker(Tracker):
         self._set_tags(tags)
 
     def log_metrics(self, points: Sequence[Point]) -> None:
-        from mlflow.entities import Metric
-
-        points = self._limits.points(points) if self._limits else points
-        metrics = [Metric(point.name, float(point.value), point.time, point.step) for point in points]
-        self._client.log_batch(self._id, metrics=metrics)
+        self._metrics.send(self._limits.points(points) if self._limits else points, self._send_points)
 
     def log_artifact(self, path: Path, role: str) -> None:
-        if role == "checkpoint" or (role == "model" and self._register(path)):
-            return
-        # A registry version points at `model`, and must keep what it was made from.
-        model_place = "model-latest" if MODEL_TAG in self._tags else "model"
-        place = model_place if role == "model" else path.name
-        if self._limits:
-            azureml_limits.upload(path, place, self._upload_as)
-        elif path.is_dir():
-            self._client.log_artifacts(self._id, str(path), place)
-        else:
-            self._client.log_artifact(self._id, str(path))
+        if role == "file":
+            upload_to_mlflow(self._client, self._id, path, path.name)
+        elif role == "model" and not self._register(path):
+            self._upload_model(path)
 
     def set_status(self, status: str, message: str, time: int) -> None:
         self._finished = status == "finished"
@@ -161,11 +152,20 @@ class MlflowTracker(Tracker):
         return str(found.experiment_id)
 
     def _adopt(self, run: Any) -> None:
-        self._id, self._tags = run.info.run_id, dict(run.data.tags)
+        self._id, self._tags, warn = run.info.run_id, dict(run.data.tags), self.run.warn
+        self._metrics, self._params = Refusals("metric", self._probe, warn), Refusals("param", self._probe, warn)
+        self._tag_refusals, self._params_file = Refusals("tag", self._probe, warn), ParamsFile(self.log_artifact)
         if self.run.options.get("uri", "").startswith("azureml:"):
-            self.batch_size = azureml_limits.POINTS
-            data = run.data
-            self._limits = azureml_limits.Limits(data.metrics, data.params, data.tags, self.metric_name, self.run.warn)
+            self.batch_size, self.longest_series = azureml_limits.POINTS, azureml_limits.ROWS
+            params = azureml_limits.Quota("params", azureml_limits.PARAMS, run.data.params, warn)
+            self._limits = azureml_limits.Limits(run.data.metrics, params, run.data.tags, self.metric_name, warn)
+
+    def _probe(self) -> None:
+        """A write, since a database that fails over may still be read. On AzureML there may be no room for a tag."""
+        if self._limits:
+            self._client.get_run(self._id)
+        else:
+            self._send_tags([(_REFUSAL_TAG, time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime()))])
 
     def _details(self, info: Any) -> dict[str, str]:
         uri = f"sqlite:///{self._store / mlflow_store.DATABASE}" if self._store else self.run.options["uri"]
@@ -183,19 +183,38 @@ class MlflowTracker(Tracker):
         # An attached run can hold an earlier job's points under the same names.
         return {point.key: point.step for point in latest if point.timestamp >= self.run.started}
 
+    def _tag_name(self, name: str) -> str:
+        return legal(name, azureml_limits.LONGEST_KEY) if self._limits else legal(name)
+
     def _set_tags(self, tags: Mapping[str, str]) -> None:
+        values = self._limits.tags(tags) if self._limits else fitted(tags, _LONGEST_VALUE)
+        new = [(name, value) for name, value in values.items() if self._tags.get(name) != value]
+        self._tag_refusals.send(new, self._send_tags)
+
+    def _send_tags(self, items: list[tuple[str, str]]) -> None:
         from mlflow.entities import RunTag
 
-        values = fitted(tags, _LONGEST_VALUE)
-        values = self._limits.tags(values) if self._limits else values
-        if new := {name: value for name, value in values.items() if self._tags.get(name) != value}:
-            self._client.log_batch(self._id, tags=[RunTag(name, value) for name, value in new.items()])
-            self._tags |= new
+        self._client.log_batch(self._id, tags=[RunTag(*item) for item in items])
+        self._tags.update(items)
 
-    def _upload_as(self, name: Path, file: Path) -> None:
-        self._client.log_artifact(self._id, str(file), name.parent.as_posix() if name.parent.name else None)
+    def _send_params(self, items: list[tuple[str, str]]) -> None:
+        from mlflow.entities import Param
+
+        self._client.log_batch(self._id, params=[Param(*item) for item in items])  # It sends a hundred at a time.
+
+    def _send_points(self, points: list[Point]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [Metric(point.name, float(point.value), point.time, point.step) for point in points]
+        self._client.log_batch(self._id, metrics=metrics)
+
+    def _upload_model(self, folder: Path) -> None:
+        if not (self._limits and azureml_limits.is_kept_by_platform(folder, self._id)):
+            # A registry version points at `model`, and must keep what it was made from.
+            upload_to_mlflow(self._client, self._id, folder, "model-latest" if MODEL_TAG in self._tags else "model")
 
     def _register(self, folder: Path) -> bool:
+        """False if the model is not meant for the registry. If the registry refuses it, the run still gets it."""
         if not (name := self.run.settings.register_model):
             return False
         if not self._finished or _is_incomplete(folder):
@@ -206,9 +225,10 @@ class MlflowTracker(Tracker):
         except Exception as error:
             if not isinstance(error, NoRegistryError) and not is_http_refusal(error):
                 raise
-            why = "The server has no model registry" if isinstance(error, NoRegistryError) else scrub(str(error))[:300]
-            self.run.warn(f"{why.rstrip('.')}. The model is a plain artifact of the run, not a version of {name}.")
-            return False
+            if not self._has_plain_model:
+                self._upload_model(folder)
+                self._has_plain_model = True
+            raise UserError(NO_REGISTRY if isinstance(error, NoRegistryError) else error_text(error)) from error
         return True
 
 
@@ -223,6 +243,7 @@ class MlflowParent(Tracker):
     """The pipeline run above an AzureML v2 job. It gets the metrics and nothing else."""
 
     batch_size = azureml_limits.POINTS
+    longest_series = azureml_limits.ROWS
 
     def open(self) -> Mapping[str, str]:
         self._writer = writer = MlflowTracker(self.run)

@@ -2,14 +2,13 @@
 
 import hashlib
 import re
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from wellcar.tracking.tracker import digest, is_http_refusal
-from wellcar.tracking.trackers.azureml_limits import is_conflict
 from wellcar.tracking.trackers.mlflow_store import is_missing
+from wellcar.tracking.trackers.uploads import upload_to_mlflow
 
 PARENT_TAG = "mlflow.parentRunId"
 CHILD_OF = "wellcar.child_of"
@@ -56,13 +55,17 @@ def nest_by_name(client: Any, experiment_id: str, name: str, child: str) -> None
 
 def _candidates(client: Any, experiment_id: str, name: str, child: str) -> list[Any]:
     filters = [f"tags.`{_MADE_FOR}` = '{digest(name, 32)}'"]
-    # A filter has no escapes. A name that it cannot quote is found by its digest alone.
-    if "\\" not in name and (quote := next((mark for mark in "'\"" if mark not in name), None)):
-        filters.append(f"tags.`mlflow.runName` = {quote}{name}{quote}")
+    if quoted := _quoted(name):
+        filters.append(f"tags.`mlflow.runName` = {quoted}")
     runs = {run.info.run_id: run for query in filters for run in client.search_runs([experiment_id], query)}
     # Trials may be named as their parent is.
     parents = [run for key, run in runs.items() if key != child and run.data.tags.get(CHILD_OF) != name]
     return sorted(parents, key=lambda run: (run.info.start_time or 0, run.info.run_id))
+
+
+def _quoted(name: str) -> str | None:
+    """A filter has no escapes, so it cannot hold every name."""
+    return next((f"{mark}{name}{mark}" for mark in "'\"" if mark not in name and "\\" not in name), None)
 
 
 class NoRegistryError(Exception):
@@ -81,26 +84,34 @@ def register_model(client: Any, run_id: str, folder: Path, name: str) -> str:
     except MlflowException as error:
         if error.error_code in ("ENDPOINT_NOT_FOUND", "FEATURE_DISABLED", "NOT_IMPLEMENTED") or _unsupported(error):
             raise NoRegistryError(str(error)) from error
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
             raise
-    weights = _digest(folder)
-    versions = client.search_model_versions(f"run_id = '{run_id}'")
-    for version in versions:
-        if version.name == name and version.tags.get(_DIGEST_TAG) == weights:
-            return str(version.version)
-    # A run that went on for more epochs must not change what its earlier version holds.
-    place = f"model-{weights[:8]}" if any(item.tags.get(_DIGEST_TAG) != weights for item in versions) else "model"
+    weights, run = _digest(folder), client.get_run(run_id)
+    versions = list(_versions(client, name, run_id))
+    made = next((version for version in versions if version.tags.get(_DIGEST_TAG) == weights), None)
+    if made is None:
+        # A run that went on for more epochs must not change what its earlier version holds.
+        place = f"model-{weights[:8]}" if versions or MODEL_TAG in run.data.tags else "model"
+        place = upload_to_mlflow(client, run_id, folder, place)
+        # Unlike `mlflow.register_model`, this needs no logged-models API, which AzureML and older servers lack.
+        source = f"{run.info.artifact_uri}/{place}"
+        made = client.create_model_version(name, source, run_id, {_DIGEST_TAG: weights}, await_creation_for=0)
     try:
-        client.log_artifacts(run_id, str(folder), place)
+        client.set_tag(run_id, MODEL_TAG, f"models:/{name}/{made.version}")
     except Exception as error:
-        if not is_conflict(error):
+        if not is_http_refusal(error):  # An AzureML run may have no room for it. The version stands.
             raise
-        client.log_artifacts(run_id, str(folder), place := f"model-{weights[:8]}-{int(time.time())}")
-    # Unlike `mlflow.register_model`, this needs no logged-models API, which AzureML and older servers lack.
-    source = f"{client.get_run(run_id).info.artifact_uri}/{place}"
-    made = client.create_model_version(name, source, run_id, {_DIGEST_TAG: weights}, await_creation_for=0)
-    client.set_tag(run_id, MODEL_TAG, f"models:/{name}/{made.version}")
     return str(made.version)
+
+
+def _versions(client: Any, name: str, run_id: str) -> Iterator[Any]:
+    """AzureML documents only a search by name."""
+    quoted, token = _quoted(name), None
+    while True:
+        page = client.search_model_versions(f"name = {quoted}" if quoted else f"run_id = '{run_id}'", page_token=token)
+        yield from (version for version in page if (version.name, version.run_id) == (name, run_id))
+        if not (token := page.token):
+            return
 
 
 def _unsupported(error: Exception) -> bool:
