@@ -68,7 +68,7 @@ class Supervisor:
             except Exception as error:
                 self.failure = None if isinstance(error, FolderInUse) else self.failure
                 outcome = explain(error, [Path(tempfile.gettempdir())])
-            self._end(outcome)
+            outcome = self._end(outcome)
         return outcome.code
 
     def meet_hosts(self, request: Request) -> None:
@@ -138,7 +138,7 @@ class Supervisor:
             raise _Over(outcome)
         return channels | {shard.name: Channel(shard.name, folder / shard.name) for shard in shards}
 
-    def _end(self, outcome: Outcome) -> None:
+    def _end(self, outcome: Outcome) -> Outcome:
         job, record, deadline = self._job, self._record, self.deadline
         console.debug(f"The work has ended with code {outcome.code}.")
         stop = outcome.stopped and (deadline.signal or outcome.code - 128)
@@ -166,4 +166,8 @@ class Supervisor:
             # A signal now cuts short the wait for the trackers, and changes nothing else.
             with contextlib.suppress(Interrupted), deadline.interruptible(by_earlier=False):
                 record.deliver(deadline.left("trackers"))
+            if message := record.registration_failure(outcome):
+                outcome = Outcome(1, message)
+                report_failure(outcome, self.failure)
         self._hosts.leave(lambda: deadline.left("exit") != 0)
+        return outcome

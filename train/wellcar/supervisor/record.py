@@ -114,6 +114,10 @@ class Record:
         if self._relay:
             self._relay.finish(None if seconds is None else min(seconds, self._settings.tracking_timeout))
 
+    def registration_failure(self, outcome: Outcome) -> str | None:
+        """After `deliver`. The run itself stays finished, so that `wellcar sync` can still register its model."""
+        return self._relay.registration_failure() if self._relay and outcome.status == "finished" else None
+
     def _stays_finished(self, outcome: Outcome) -> bool:
         """A request that is refused before it begins, as one for fewer epochs is, takes nothing from a finished run."""
         begun, status = self._before.begin, self._before.status
