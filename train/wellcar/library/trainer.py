@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from wellcar.base import console, secrets, streams
-from wellcar.base.errors import UserError
+from wellcar.base.errors import JobError, UserError
 from wellcar.engine import randomness
 from wellcar.engine.batches.loader import LoaderBatches
 from wellcar.engine.checkpoint.format import Checkpoints
@@ -120,6 +120,8 @@ class Trainer:
         if not world.is_main:
             console.mute()
         folder = local_folder("model_dir", model_dir or settings.model_dir)
+        if settings.register_model and not folder and JOURNAL_VARIABLE not in os.environ:
+            raise UserError("register_model registers the saved model: pass model_dir= too.")
         if folder and world.is_main:
             check_writable("model_dir", folder)
         loaders = {"train": dataloader, **({} if validation is None else {"validation": validation})}
@@ -146,11 +148,14 @@ class Trainer:
                 if record:
                     record.close(outcome)
                     record.deliver(deadline.left("library"))
+            unregistered = record and record.registration_failure(outcome)
         if folder and result.complete:
             console.say(f"Model: {folder}")
         # A signal that came too late to cut this run short must still end the program.
         if deadline.signal:
             raise KeyboardInterrupt if deadline.signal == signal.SIGINT else SystemExit(128 + deadline.signal)
+        if unregistered:
+            raise JobError(unregistered)
         return result.metrics
 
     def _open_run(
