@@ -38,7 +38,10 @@ class TrackingSettings(Model):
         None, description="Tags for the run: a mapping, or `team=vision,stage=dev`."
     )
     tracking_timeout: Seconds = Field(
-        30, ge=0, description="The most time that the job waits for its trackers after the last step."
+        30,
+        ge=0,
+        description="The most time that the job waits for its trackers after the last step. "
+        "Unless you give it, the wait goes on while a finished model's upload moves.",
     )
     mlflow_uri: str | None = Field(
         None, description="The MLflow tracking URI, or SageMaker's ARN. Default: `MLFLOW_TRACKING_URI`."
