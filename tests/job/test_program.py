@@ -14,7 +14,8 @@ from wellcar.job.fingerprint import digest_code
 from wellcar.journal.writer import Journal
 from wellcar.staging.request import read_request
 from wellcar.staging.resolve import resolve
-from wellcar.storage.checkpoint_folder import job_store, save_segments
+from wellcar.storage.checkpoint_folder import job_store
+from wellcar.storage.history import History
 
 PROJECT = {
     "train.py": """
@@ -133,5 +134,5 @@ def test_a_script_that_was_stopped_under_the_earlier_rule_keeps_its_fingerprint(
     journal = Journal(tmp_path / "journal.jsonl")
     for status, expected in (("killed", earlier), ("finished", job.identity)):
         journal.append("status", status=status)
-        save_segments(journal.path, job_store(f"{tmp_path}/saved", earlier, script=True))
+        History(journal.path, job_store(f"{tmp_path}/saved", earlier, script=True)).save()
         assert stage(words).identity == expected

@@ -25,7 +25,7 @@ def start(tmp_path, monkeypatch):
             else:
                 found.append("refused")
         if last_ends:
-            slots.close_slot(slot)
+            slots.close_slot(plan, slot)
         return found
 
     return start

@@ -4,7 +4,8 @@ from moto import mock_aws
 
 from wellcar import UserError
 from wellcar.storage import s3
-from wellcar.storage.checkpoint_folder import restore_segments, save_segments
+from wellcar.storage.checkpoint_folder import restore_segments
+from wellcar.storage.history import History
 from wellcar.storage.store import FolderStore, open_store, read_bytes
 
 
@@ -12,13 +13,13 @@ def test_a_journal_comes_back_up_to_its_first_damaged_piece(tmp_path):
     journal, store = tmp_path / "journal", FolderStore(str(tmp_path / "store"))
     for text in ("a\nb", "a\nb\n", "a\nb\nc\nto"):
         journal.write_text(text)
-        save_segments(journal, store)
+        History(journal, store).save()
     restore_segments(store, journal)
     assert journal.read_text() == "a\nb\nc\n"
     (tmp_path / "store" / store.names()[1]).write_text("x\n")
     restore_segments(store, journal)
     journal.write_text(journal.read_text() + "d\n")
-    save_segments(journal, store)
+    History(journal, store).save()
     restore_segments(store, journal)
     assert journal.read_text() == "a\nd\n"
 

@@ -1,6 +1,7 @@
 """Every failure leaves its cause in the first line of the failure file."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -149,10 +150,10 @@ def small_disk(tmp_path):
     os.system(f"umount '{disk}'")
 
 
-def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(tmp_path, job, small_disk):
+def test_a_full_checkpoint_disk_is_named_and_earlier_checkpoints_stay_whole(tmp_path, job, small_disk):
     job |= {"width": 96, "checkpoint_every": 2, "keep_checkpoints": 99, "checkpoint_dir": small_disk}
-    wellcar(cwd=tmp_path, expect=1, **job)
-    assert cause(tmp_path / "out").startswith(f"The disk mounted at {small_disk} is full")
+    log = wellcar(cwd=tmp_path, **job).stderr
+    assert re.search(f"checkpoint of step .* is not stored. Cannot write {small_disk}.*No space left", log)
     shutil.copytree(small_disk, tmp_path / "larger")
     result = wellcar(cwd=tmp_path, **job | {"checkpoint_dir": tmp_path / "larger"})
     assert "Resumed from the checkpoint" in result.stderr

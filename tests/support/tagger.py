@@ -68,7 +68,7 @@ def trap(moment):
 
 def on_open(event, args):
     name = os.path.basename(str(args[0])) if event == "open" and "w" in str(args[1]) else ""
-    if name.startswith("step-"):
+    if name.startswith("step-") and "local-checkpoints" not in str(args[0]):
         trap("manifest" if name.endswith(".json") else "checkpoint")
     elif name == "model.pth":
         trap("export")

@@ -18,10 +18,10 @@ def test_checkpoints_need_no_rename_and_are_written_off_the_training_thread(trai
     def refuse(*args, **kwargs):
         raise OSError("this mount cannot rename")
 
-    expected, threads, write = train(), set(), Checkpoints.write
+    expected, threads, write = train(), set(), Checkpoints.put
     for name in ("rename", "replace", "link"):
         monkeypatch.setattr(os, name, refuse)
-    monkeypatch.setattr(Checkpoints, "write", lambda *args: threads.add(threading.current_thread()) or write(*args))
+    monkeypatch.setattr(Checkpoints, "put", lambda *args: threads.add(threading.current_thread()) or write(*args))
     train(folder="run", epochs=2, checkpoint_every="2")
     assert len(list(tmp_path.glob("run/step-*.pt"))) == len(list(tmp_path.glob("run/step-*.json"))) == 3
     assert_same_weights(train(folder="run").weights, expected.weights)

@@ -1,19 +1,24 @@
 """SageMaker describes a job in files under /opt/ml."""
 
+import contextlib
 import json
 import os
 import re
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from wellcar.base import console
 from wellcar.base.errors import UserError
+from wellcar.job.channel import is_marker
 from wellcar.job.job import Cluster, Source
 from wellcar.platforms.platform import Platform
 from wellcar.settings.values import literal
 
 # SIGKILL follows SIGTERM after 120 seconds.
 _STOP_TIMEOUT = 100
+_UPLOADED = ".sagemaker-uploaded"
 _OBJECTIVE = "_tuning_objective_metric"
 # The SDK's PyTorch class sends `pytorchddp` as the third, just as it does `smdistributed`'s `dataparallel`.
 _TORCHRUN = ("torch_distributed", "pytorch_ddp", "distributed_dataparallel")
@@ -81,6 +86,29 @@ def read(environ: Mapping[str, str]) -> Platform:
         trial=_OBJECTIVE in hyperparameters,
         stop_timeout=_STOP_TIMEOUT,
     )
+
+
+def wait_for_upload(checkpoints: Path, since: float, until: float) -> None:
+    """SageMaker's agent copies checkpoints to S3 only while the job runs, and leaves a marker beside each file.
+
+    If it has marked any, wait for those written `since` a time of day, `until` a monotonic time.
+    """
+    while late := _not_uploaded(checkpoints, since):
+        if time.monotonic() > until:
+            console.warn(f"SageMaker has not uploaded {late[-1]}, so the job may go on from an earlier checkpoint.")
+            return
+        time.sleep(0.1)
+
+
+def _not_uploaded(folder: Path, since: float) -> list[str]:
+    files = {os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names}
+    late = []
+    for file in sorted(files) if any(name.endswith(_UPLOADED) for name in files) else ():
+        with contextlib.suppress(OSError):
+            is_new = not is_marker(os.path.basename(file)) and os.path.getmtime(file) >= since and os.path.getsize(file)
+            if is_new and file + _UPLOADED not in files:
+                late.append(file)
+    return late
 
 
 def _program(base: Path, hyperparameters: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, str]:

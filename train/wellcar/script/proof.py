@@ -67,7 +67,7 @@ def prove_resume(job: Job, program: Program, supervise: Callable[[Job, Program],
 
 def try_script(heartbeat: Heartbeat, job: Job, launch: Launch) -> Outcome:
     """In a worker. The script's own trackers get no run."""
-    plan = dataclasses.replace(plan_resuming(job), journal=None, proof=(_SAVE_AT, _COMPARE_AT))
+    plan = dataclasses.replace(plan_resuming(job), journal=None, local=None, proof=(_SAVE_AT, _COMPARE_AT))
     variables = {
         "WELLCAR_PROOF": "1",
         "WANDB_MODE": "disabled",

@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from wellcar.script.resume.plan import ENDED, SAVED, SIGNALLED, STOP, Mailbox
+from wellcar.script.resume.plan import ENDED, SIGNALLED, STOP, STORED, UNSTORED, Mailbox, patience
 from wellcar.supervisor.outcome import Outcome, stopped_by
 
 
@@ -17,7 +17,7 @@ class Stop:
         """After `seconds` the supervisor kills this worker."""
         self.signal = 0
         self._script, self._mailbox = psutil.Process(pid), mailbox
-        self._patience = max(seconds * 0.75, seconds - 1)
+        self._patience = patience(seconds)
         self._began = 0.0
         self._parents: dict[psutil.Process, psutil.Process] = {}
         self._signalled: set[psutil.Process] = set()
@@ -55,11 +55,13 @@ class Stop:
         """Launchers report a trainer that has ended for a stop as a failure, and ranks the loss of another."""
         if not self.signal:
             return outcome
+        if problem := self._mailbox.read(UNSTORED):
+            return Outcome(1, problem, lasting=True)
         if self._mailbox.has(ENDED) or outcome.secondary:
             outcome = stopped_by(self.signal)
         if not outcome.stopped:
             return outcome
-        if step := self._mailbox.read(SAVED):
+        if step := self._mailbox.read(STORED):
             advice = f"Step {step} is saved. Run the same command again to go on."
         else:
             advice = "Unless the script keeps checkpoints of its own, it will start from the beginning."

@@ -4,8 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
-import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +16,6 @@ from wellcar.storage.store import FolderStore, Store, open_store, read_bytes, wr
 _IDENTITY = "job.json"
 _CHECKPOINT = re.compile(r"step-(\d+)-(\d+)\.(?:pt|json)")
 _SEGMENT = re.compile(r"journal-(\d{12})-(\d{12})-([0-9a-f]{8})\.jsonl")
-_SEGMENT_BYTES = 16 << 20
 _MOST_COMPARED = 20
 # A script's trainings each have a subfolder, in which one file says whether that training has ended.
 _TRAINING = "training-"
@@ -42,15 +40,44 @@ class CheckpointName(NamedTuple):
         return f"{self}.json"
 
 
+class SegmentName(NamedTuple):
+    """That of a piece of the journal."""
+
+    start: int
+    end: int
+    checksum: str
+
+    @classmethod
+    def of(cls, start: int, data: bytes) -> "SegmentName":
+        return cls(start, start + len(data), hashlib.sha256(data).hexdigest()[:8])
+
+    def __str__(self) -> str:
+        return f"journal-{self.start:012d}-{self.end:012d}-{self.checksum}.jsonl"
+
+
 def job_store(location: str, identity: Identity, script: bool = False) -> Store:
     """A script owns its checkpoint folder, so what continues its run is hidden there."""
     root = open_store(location)
     return (root.child(".wellcar") if script else root).child(identity.fingerprint)
 
 
+def local_checkpoints(scratch: Path) -> Path:
+    """Those that serve only while the job runs, for a restart or a rewind."""
+    return scratch / "local-checkpoints"
+
+
 def checkpoint_names(store: Store) -> list[CheckpointName]:
     """The oldest first, whole or not."""
-    matches = filter(None, map(_CHECKPOINT.fullmatch, store.names()))
+    return _checkpoints_among(store.names())
+
+
+def whole_checkpoints(store: Store) -> list[CheckpointName]:
+    names = set(store.names())
+    return [one for one in _checkpoints_among(names) if {one.data, one.manifest} <= names]
+
+
+def _checkpoints_among(files: Iterable[str]) -> list[CheckpointName]:
+    matches = filter(None, map(_CHECKPOINT.fullmatch, files))
     return sorted({CheckpointName(int(match[2]), int(match[1])) for match in matches})
 
 
@@ -71,18 +98,18 @@ def delete_trainings(store: Store) -> None:
 def find_checkpoints(folder: Path, identity: Identity) -> Store | None:
     """This job's, among an earlier run's outputs."""
     found = (place for depth in ("", "*/", "*/*/") for place in folder.glob(depth + identity.fingerprint))
-    return next(filter(_whole_checkpoints, (FolderStore(str(place)) for place in found)), None)
+    return next(filter(whole_checkpoints, (FolderStore(str(place)) for place in found)), None)
 
 
 def copy_checkpoints(earlier: Store, store: Store) -> None:
     """Unless this run has got to one of its own. The earlier run's journal stays its own."""
-    if _whole_checkpoints(store):
+    if whole_checkpoints(store):
         return
     console.say(f"Copying this job's checkpoints from {earlier.location}.")
-    whole = _whole_checkpoints(earlier)
+    whole = whole_checkpoints(earlier)
     for name in [*(one.data for one in whole), *(one.manifest for one in whole)]:
-        with earlier.read(name) as source, store.write(name) as copy:
-            shutil.copyfileobj(source, copy)
+        with earlier.read(name) as source:
+            store.copy(source, name)
 
 
 def has_begun(store: Store) -> bool:
@@ -126,49 +153,47 @@ def start_over(store: Store, job_name: str | None = None) -> None:
             write_bytes(store, mark, b"")
 
 
-def save_segments(journal: Path, store: Store) -> None:
-    """Store the whole lines that have been appended since the last call."""
-    start = max((end for _, end, _ in _segments(store)), default=0)
-    with journal.open("rb") as file:
-        file.seek(start)
-        while data := b"".join(line for line in file.readlines(_SEGMENT_BYTES) if line.endswith(b"\n")):
-            write_bytes(store, f"journal-{start:012d}-{start + len(data):012d}-{_checksum(data)}.jsonl", data)
-            start += len(data)
-            file.seek(start)
+def segment_names(store: Store) -> list[SegmentName]:
+    matches = filter(None, map(_SEGMENT.fullmatch, store.names()))
+    return sorted(SegmentName(int(match[1]), int(match[2]), match[3]) for match in matches)
 
 
 def restore_segments(store: Store, journal: Path) -> None:
-    """Write the stored history to `journal`, up to the first gap. Pieces beyond a gap are deleted."""
+    """Write the stored history to `journal`. Pieces that are no part of it are deleted."""
+    names = segment_names(store)
+    unused = set(names)
     with journal.open("wb") as file:
-        for start, _, name in _segments(store):
-            data = read_bytes(store, name) if start == file.tell() else None
-            if data is not None and name.endswith(f"-{_checksum(data)}.jsonl"):
-                file.write(data)
-            else:
-                store.delete(name)
+        for name, data in _longest(store, names):
+            file.write(data)
+            unused.remove(name)
+    with contextlib.suppress(OSError):  # Some roles may not delete.
+        for name in unused:
+            store.delete(str(name))
 
 
 def stored_events(store: Store, kinds: Sequence[str]) -> list[Event]:
     """Those of the stored journal. Unlike `restore_segments`, this changes nothing."""
     marks, events = tuple(f'{{"kind":"{kind}"'.encode() for kind in kinds), []
-    for _, _, name in _segments(store):
-        for line in read_bytes(store, name).splitlines():
+    for _, data in _longest(store, segment_names(store)):
+        for line in data.splitlines():
             if line.startswith(marks):
                 with contextlib.suppress(ValueError):
                     events.append(json.loads(line))
     return events
 
 
-def _whole_checkpoints(store: Store) -> list[CheckpointName]:
-    names = set(store.names())
-    return [one for one in checkpoint_names(store) if {one.data, one.manifest} <= names]
-
-
-def _segments(store: Store) -> list[tuple[int, int, str]]:
-    return sorted(
-        (int(match[1]), int(match[2]), match[0]) for match in filter(None, map(_SEGMENT.fullmatch, store.names()))
-    )
-
-
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:8]
+def _longest(store: Store, names: Sequence[SegmentName]) -> Iterator[tuple[SegmentName, bytes]]:
+    """The pieces that lead furthest from the start, up to a gap or a damaged one."""
+    reach: dict[int, int] = {}
+    starting: dict[int, list[SegmentName]] = {}
+    for name in reversed(names):
+        reach[name.start] = max(reach.get(name.start, 0), reach.get(name.end, name.end))
+        starting.setdefault(name.start, []).append(name)
+    place = 0
+    while choices := starting.get(place):
+        name = max(choices, key=lambda name: reach.get(name.end, name.end))
+        choices.remove(name)
+        with contextlib.suppress(FileNotFoundError):
+            if SegmentName.of(place, data := read_bytes(store, str(name))) == name:
+                yield name, data
+                place = name.end

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import os
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,13 @@ from typing import IO, Any
 
 from wellcar.base.errors import UserError, require
 from wellcar.job.channel import is_marker
+from wellcar.storage.background import DaemonThreads, note_progress
+
+_FILES_AT_ONCE = 8
+# s3transfer moves this many parts of each file at once.
+_PARTS_AT_ONCE = 10
+# With botocore's pauses between them, these outlast an outage of about a minute.
+_ATTEMPTS = 10
 
 
 def is_s3(location: str) -> bool:
@@ -43,19 +51,24 @@ class S3Store:
     def read(self, name: str) -> Iterator[IO[bytes]]:
         url = f"{self.location}/{name}"
         with tempfile.TemporaryFile() as file:
-            with _client(url) as s3:
-                s3.download_fileobj(*split_url(url), file)
+            with _transfers(url) as transfers:
+                transfers.download(*split_url(url), file, subscribers=[_Progress()]).result()
             file.seek(0)
             yield file
 
     @contextlib.contextmanager
     def write(self, name: str) -> Iterator[IO[bytes]]:
-        url = f"{self.location}/{name}"
         with tempfile.TemporaryFile() as file:
             yield file
+            file.flush()
+            self.copy(file, name)
+
+    def copy(self, source: IO[bytes], name: str) -> None:
+        url = f"{self.location}/{name}"
+        # An upload closes the file that it is given.
+        with open(os.dup(source.fileno()), "rb") as file, _transfers(url) as transfers:
             file.seek(0)
-            with _client(url) as s3:
-                s3.upload_fileobj(file, *split_url(url))
+            transfers.upload(file, *split_url(url), subscribers=[_Progress()]).result()
 
     def delete(self, name: str) -> None:
         bucket, key = split_url(f"{self.location}/{name}")
@@ -86,7 +99,7 @@ def download(url: str, folder: Path) -> Path:
         with _client(source) as s3:
             s3.download_file(*split_url(source), str(folder / path))
 
-    pool = ThreadPoolExecutor(8)
+    pool = ThreadPoolExecutor(_FILES_AT_ONCE)
     try:
         objects = list_objects(url)
         if not objects:
@@ -101,19 +114,57 @@ def download(url: str, folder: Path) -> Path:
     return folder / next(iter(objects)) if list(objects.values()) == [url] else folder
 
 
+class _Progress:
+    """A subscriber to a transfer. Bytes that are sent again, for a retry, are no progress."""
+
+    def __init__(self) -> None:
+        self._moved = self._most = 0
+
+    def on_progress(self, bytes_transferred: int, **_: Any) -> None:
+        self._moved += bytes_transferred
+        if self._moved > self._most:
+            self._most = self._moved
+            note_progress()
+
+
+def _note_answer(http_response: Any, **_: Any) -> None:
+    if http_response.status_code < 300:
+        note_progress()
+
+
 @functools.cache
 def _connect() -> Any:
-    return require("boto3", "aws").client("s3")
+    boto3 = require("boto3", "aws")
+    retries = {"mode": os.environ.get("AWS_RETRY_MODE", "standard")}
+    config = require("botocore.config", "aws").Config(
+        retries=retries if "AWS_MAX_ATTEMPTS" in os.environ else retries | {"total_max_attempts": _ATTEMPTS},
+        max_pool_connections=_FILES_AT_ONCE * _PARTS_AT_ONCE,
+        connect_timeout=10,
+        read_timeout=30,
+    )
+    # The default session is not safe to share with a script's own threads.
+    client = boto3.Session().client("s3", config=config)
+    client.meta.events.register("after-call.s3", _note_answer)
+    return client
+
+
+@contextlib.contextmanager
+def _transfers(url: str) -> Iterator[Any]:
+    """boto3's own transfers run on threads that keep the process alive for as long as S3 is silent."""
+    manager = require("s3transfer.manager", "aws").TransferManager
+    with _client(url) as s3, manager(s3, executor_cls=DaemonThreads) as transfers:
+        yield transfers
 
 
 @contextlib.contextmanager
 def _client(url: str) -> Iterator[Any]:
     """The client, with its failures turned into the OSErrors that a folder would give."""
     errors, transfer_errors = require("botocore.exceptions", "aws"), require("boto3.exceptions", "aws")
+    exhausted = require("s3transfer.exceptions", "aws").RetriesExceededError
     try:
         yield _connect()
     except errors.ClientError as error:
         missing = error.response.get("Error", {}).get("Code") in ("404", "NoSuchKey")
         raise OSError(errno.ENOENT if missing else errno.EIO, str(error), url) from None
-    except (errors.BotoCoreError, transfer_errors.Boto3Error) as error:
+    except (errors.BotoCoreError, transfer_errors.Boto3Error, exhausted) as error:
         raise OSError(errno.EIO, str(error), url) from None

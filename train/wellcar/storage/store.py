@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from wellcar.job.channel import is_marker
+from wellcar.storage.background import note_progress
 from wellcar.storage.s3 import S3Store, is_s3
 
 
@@ -30,15 +31,20 @@ class Store(Protocol):
     def write(self, name: str) -> AbstractContextManager[IO[bytes]]:
         """A file that is durable once the block has ended."""
 
+    def copy(self, source: IO[bytes], name: str) -> None:
+        """Write a whole file from the local disk. It stays open."""
+
     def delete(self, name: str) -> None: ...
 
 
 @dataclass(frozen=True)
 class FolderStore:
     location: str
+    durable: bool = True
+    """Whether its files must outlive the machine, and not only a process."""
 
     def child(self, name: str) -> "FolderStore":
-        return FolderStore(os.path.join(self.location, name))
+        return FolderStore(os.path.join(self.location, name), self.durable)
 
     def names(self) -> list[str]:
         try:
@@ -57,13 +63,21 @@ class FolderStore:
             with path.open("wb") as file:
                 yield file
                 file.flush()
-                _sync(file)
+                if self.durable:
+                    _sync(file)
         except BaseException as error:
             with contextlib.suppress(OSError):
                 path.unlink()  # Half a file only takes up a disk that may be full.
             if isinstance(error, OSError):
                 error.filename = str(path)
             raise
+
+    def copy(self, source: IO[bytes], name: str) -> None:
+        source.seek(0)
+        with self.write(name) as file:
+            while block := source.read(1 << 22):
+                file.write(block)
+                note_progress()
 
     def delete(self, name: str) -> None:
         Path(self.location, name).unlink(missing_ok=True)

@@ -19,7 +19,6 @@ from wellcar.staging.request import Request, failure_file, read_request
 from wellcar.staging.resolve import Channels, resolve
 from wellcar.storage.checkpoint_folder import (
     copy_checkpoints,
-    delete_trainings,
     job_store,
     say_what_differs,
     start_over,
@@ -158,11 +157,9 @@ class Supervisor:
                 if any(job.folders.model.glob("*")):
                     console.say(f"Model: {job.folders.model}")
                 console.say(f"Report: {job.folders.output / 'report.html'}")
-            record.close(outcome)
-            if outcome.status == "finished" and job.settings.script and record.store:
-                # Running it again would be a new run, so they would only take up space.
-                with contextlib.suppress(OSError):
-                    delete_trainings(record.store)
+            record.close(outcome, seconds=deadline.left("trackers"))
+            if outcome.status == "finished" and job.settings.script:
+                record.delete_trainings(deadline.left("trackers"))
             # A signal now cuts short the wait for the trackers, and changes nothing else.
             with contextlib.suppress(Interrupted), deadline.interruptible(by_earlier=False):
                 record.deliver(deadline.left("trackers"))

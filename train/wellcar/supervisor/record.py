@@ -1,8 +1,10 @@
 """Open a run's journal, continuing the one that is kept with its checkpoints, and close it with a true status."""
 
 import contextlib
+import math
 import platform as python
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -17,14 +19,20 @@ from wellcar.journal.facts import Facts
 from wellcar.journal.reader import tail
 from wellcar.journal.writer import Journal
 from wellcar.platforms.platform import Platform
+from wellcar.platforms.sagemaker import wait_for_upload
 from wellcar.report.page import write_report
 from wellcar.settings.schema import LaunchSettings
-from wellcar.storage.checkpoint_folder import restore_segments, save_identity, save_segments, start_over
+from wellcar.storage.background import Call, reason
+from wellcar.storage.checkpoint_folder import delete_trainings, restore_segments, save_identity, start_over
+from wellcar.storage.history import History
 from wellcar.storage.location import check_writable
 from wellcar.storage.store import Store
 from wellcar.supervisor.outcome import Outcome
 from wellcar.tracking.relay.plan import plan_tracking
 from wellcar.tracking.relay.relay import Relay
+
+# Even a stop that has no time left gives a healthy store this long to take the run's status.
+_LEAST_SECONDS = 0.25
 
 
 class FolderInUse(UserError):
@@ -40,6 +48,8 @@ class Record:
         self.journal, self.store = Journal(output / FILE_NAME), store
         self._output, self._settings, self._report = output, settings, report
         self._relay: Relay | None = None
+        self._history = History(self.journal.path, store) if store else None
+        self._platform, self._opened = Platform("local"), time.time()
         self._before = Facts()
         self._start: Event = {}
         self.is_continued = False
@@ -58,6 +68,7 @@ class Record:
         mlflow_store: Path | None,
         live: Mapping[str, object] | None = None,
     ) -> None:
+        self._platform = platform
         plan = plan_tracking(
             self._settings, offered=platform.trackers, trial=platform.trial, output=self._output, store=mlflow_store
         )
@@ -78,12 +89,12 @@ class Record:
             self.journal.append("start", **self._start)
             tags = {"platform": platform.name, "wellcar": __version__, "python": python.python_version()}
             self.journal.append("tags", values={**tags, **platform.tags})
-            if self.store:
+            if self._history:
                 # So that even a job that is killed before its first checkpoint comes back to the same run.
-                save_segments(self.journal.path, self.store)
+                self._history.save()
         except OSError as error:
             raise UserError(
-                f"Cannot use {error.filename}: {error.strerror}. Make it writable, or give another checkpoint_dir."
+                f"Cannot use {error.filename}: {reason(error)}. Make it writable, or give another checkpoint_dir."
             ) from error
         self._relay = Relay(self.journal.path, plan, self._settings, live or {})
 
@@ -98,21 +109,39 @@ class Record:
         status = self._before.status
         return self._before.furthest if self.is_continued and (status or {}).get("status") != "finished" else None
 
-    def close(self, outcome: Outcome) -> None:
-        """Nothing that goes wrong here changes the outcome."""
-        if self._relay:
-            with _warning_only("the journal"):
-                ending = Outcome() if self._stays_finished(outcome) else outcome
-                self.journal.append("status", status=ending.status, message=console.safe(ending.message))
-                if self.store:
-                    save_segments(self.journal.path, self.store)
-            with _warning_only("the report"):
-                self._report(self._output)
+    def close(self, outcome: Outcome, seconds: float | None = None) -> None:
+        """A stop has `seconds` left. Nothing that goes wrong here changes the outcome."""
+        if not self._relay:
+            return
+        with _warning_only("the journal"):
+            ending = Outcome() if self._stays_finished(outcome) else outcome
+            self.journal.append("status", status=ending.status, message=console.safe(ending.message))
+            if self._history:
+                # The report and the trackers need time too.
+                limit = math.inf if seconds is None else max(seconds / 3, _LEAST_SECONDS)
+                self._history.try_to_save(self._stop_timeout / 2, limit)
+        with _warning_only("the report"):
+            self._report(self._output)
+
+    def delete_trainings(self, seconds: float | None = None) -> None:
+        """Those of a script that has finished. Running it again would be a new run, so they only take up space."""
+        if (store := self.store) and self._history and not self._history.is_failing:
+            limit = math.inf if seconds is None else seconds / 3
+            with contextlib.suppress(OSError):
+                Call(lambda: delete_trainings(store)).result(store.location, self._stop_timeout / 2, limit)
 
     def deliver(self, seconds: float | None = None) -> None:
-        """After `close`, wait for the trackers: for `seconds`, or else as long as the settings allow."""
-        if self._relay:
-            self._relay.finish(None if seconds is None else min(seconds, self._settings.tracking_timeout))
+        """After `close`, wait for the trackers and the platform: for `seconds`, or as long as the settings allow."""
+        if not self._relay:
+            return
+        until = time.monotonic() + (self._stop_timeout if seconds is None else seconds)
+        self._relay.finish(None if seconds is None else min(seconds, self._settings.tracking_timeout))
+        if self._platform.name == "sagemaker" and self._platform.checkpoints:
+            wait_for_upload(self._platform.checkpoints, self._opened, until)
+
+    @property
+    def _stop_timeout(self) -> float:
+        return self._settings.stop_timeout or self._platform.stop_timeout
 
     def registration_failure(self, outcome: Outcome) -> str | None:
         """After `deliver`. The run itself stays finished, so that `wellcar sync` can still register its model."""

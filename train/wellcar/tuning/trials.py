@@ -21,7 +21,8 @@ from wellcar.journal.reader import history, tail
 from wellcar.journal.writer import Journal
 from wellcar.platforms.platform import Platform
 from wellcar.settings.values import merge
-from wellcar.storage.checkpoint_folder import job_store, save_segments
+from wellcar.storage.checkpoint_folder import job_store
+from wellcar.storage.history import History
 from wellcar.storage.store import Store
 from wellcar.supervisor.outcome import Outcome
 from wellcar.supervisor.record import Record
@@ -83,13 +84,13 @@ def read_trials(journal: Path) -> dict[int, Trial]:
 
 class Ledger:
     def __init__(self, journal: Journal, store: Store) -> None:
-        self.journal, self._store = journal, store
+        self.journal, self._history = journal, History(journal.path, store)
         self.trials = read_trials(journal.path)
 
     def write(self, trial: Trial) -> None:
         self.trials[trial.number] = trial
         self.journal.append("trial", **vars(trial))
-        save_segments(self.journal.path, self._store)
+        self._history.try_to_save(patience=2)
 
     def best(self) -> Trial | None:
         return next((trial for trial in ranked(self.trials.values()) if trial.scored), None)
@@ -130,7 +131,7 @@ class Trials:
         """Its trackers are served on the side, while the next trial trains."""
         record = self._records.pop(trial.number)
         record.journal.append("tags", values={"sweep.state": trial.state})
-        record.close(outcome)
+        record.close(outcome, seconds)
 
         def deliver() -> None:
             record.deliver(seconds)

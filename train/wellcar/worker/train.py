@@ -1,6 +1,8 @@
 """The one body of a worker: `train`, a dry run and a sweep's trial all build their session here."""
 
+import contextlib
 import json
+import math
 import os
 import signal
 from collections.abc import Callable
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from wellcar.base import console
-from wellcar.base.errors import UserError
+from wellcar.base.errors import JobError, UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.base.processes import wake_gently
 from wellcar.engine.checkpoint.format import Checkpoints
@@ -24,17 +26,20 @@ from wellcar.job.job import Job
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.writer import Journal
 from wellcar.model.write import write_model
-from wellcar.storage.checkpoint_folder import job_store
+from wellcar.storage.background import reason
+from wellcar.storage.checkpoint_folder import job_store, local_checkpoints
 from wellcar.storage.store import open_store
 from wellcar.supervisor import nccl_log
 from wellcar.supervisor.outcome import Outcome, stopped_by
+from wellcar.supervisor.supervise import SAVING_SECONDS
 from wellcar.tracking.user_log import attach
 from wellcar.worker.assembly import assemble, load_task, new_model, prepare_once, prepare_state
 from wellcar.worker.defaults import defaults_in_journal
 
 
 def train(heartbeat: Heartbeat, job: Job) -> Outcome:
-    return run_session(open_session(heartbeat, job, prepare=prepare_once), job.folders.model)[0]
+    session = open_session(heartbeat, job, restartable=True, prepare=prepare_once)
+    return run_session(session, job.folders.model)[0]
 
 
 def open_session(
@@ -42,6 +47,7 @@ def open_session(
     job: Job,
     *,
     dry: bool = False,
+    restartable: bool = False,
     load: Callable[[Job], Task] = load_task,
     prepare: Callable[[Task], Any] = prepare_state,
 ) -> Session:
@@ -50,8 +56,11 @@ def open_session(
     attach(journal, lambda: heartbeat.step)
     task, world = _start_rank(heartbeat, job, load)
     store = job_store(job.folders.checkpoints, job.identity)
-    checkpoints = None if dry else Checkpoints(store, task.settings.keep_checkpoints)
-    checkpoint = checkpoints.newest() if checkpoints and world.is_main else None
+    restarts = restartable and task.settings.wellcar_restarts > 0
+    rewinds = getattr(task.settings, "wellcar_on_divergence", None) == "rewind"
+    local = local_checkpoints(job.scratch) / job.identity.fingerprint if restarts or rewinds else None
+    checkpoints = None if dry else Checkpoints(store, task.settings.keep_checkpoints, local)
+    checkpoint = _newest(checkpoints) if checkpoints and world.is_main else None
     if checkpoint and "defaults" not in checkpoint:
         stores = [store, *([open_store(job.earlier_checkpoints)] if job.earlier_checkpoints else [])]
         checkpoint["defaults"] = defaults_in_journal(stores, checkpoint, task.settings)
@@ -77,9 +86,20 @@ def run_session(
         note("metrics.json", json.dumps(result.metrics, indent=1) + "\n")
         if folder and session.io.journal:
             session.io.journal.artifact(folder, "model")
+        saving.finish()
 
     note("model_summary.txt", summarize(session.state.model))
-    result = session.run(export)
+    saving = session.loop.saving
+    saving.heed(session.loop.stop, float(os.environ[SAVING_SECONDS]) if session.io.supervised else math.inf)
+    try:
+        result = session.run(export)
+    except Exception:
+        # A stop's checkpoint must not be lost to its export. Nothing restarts the library, so it needs its last one.
+        if session.loop.stop.signal or not session.io.supervised:
+            with contextlib.suppress(Exception):
+                session.state.checkpointer.wait()
+        raise
+    saving.check_stored(result.complete)
     return Outcome() if result.complete else stopped_by(session.loop.stop.signal or signal.SIGTERM), result
 
 
@@ -91,6 +111,14 @@ def export_model(session: Session, folder: Path, result: Result) -> None:
     if session.io.supervised:
         model.eval()  # A network that the library was handed stays in the mode that its owner left it in.
     write_model(folder, task, model, result.weights, result.metrics, result.complete)
+
+
+def _newest(checkpoints: Checkpoints) -> dict[str, Any] | None:
+    """To start over would soon delete what may be days of work."""
+    try:
+        return checkpoints.newest()
+    except OSError as error:
+        raise JobError(f"Cannot read the checkpoints in {checkpoints.store.location}: {reason(error)}.") from None
 
 
 def _start_rank(heartbeat: Heartbeat, job: Job, load: Callable[[Job], Task]) -> tuple[Task, World]:

@@ -2,11 +2,10 @@
 
 import enum
 import hashlib
+import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,11 @@ import torch
 
 from wellcar.base.errors import Diverged, UserError
 from wellcar.engine.checkpoint.format import Checkpoints
+from wellcar.engine.checkpoint.writer import Writer
 from wellcar.engine.distributed.world import World
 from wellcar.engine.nests import map_tensors, tensors_in
 from wellcar.journal.writer import Journal
-from wellcar.storage.checkpoint_folder import save_segments
-from wellcar.storage.store import FolderStore
+from wellcar.storage.history import History
 
 _PLAIN = (str, bytes, bool, int, float, complex, type(None), torch.dtype, torch.device, torch.Size)
 
@@ -59,10 +58,13 @@ class Checkpointer:
         self, parts: Mapping[str, Part], world: World, checkpoints: Checkpoints | None, journal: Journal | None
     ) -> None:
         self.checkpoints = checkpoints
-        self._parts, self._world, self._journal = parts, world, journal
-        self._snapshot = Snapshot(world.is_main, pinned=world.device.type == "cuda")
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._parts, self._world = parts, world
+        on_gpu = world.device.type == "cuda"
+        self._snapshot = Snapshot(world.is_main, pinned=on_gpu)
+        self.writer = Writer(checkpoints, on_gpu)
+        if journal and checkpoints:
+            self.writer.history = History(journal.path, checkpoints.store)
+            self.writer.on_stored = lambda file: journal.artifact(file, "checkpoint")
 
     def check_savable(self) -> None:
         """State that no checkpoint can hold must not show only when the training has been paid for."""
@@ -72,7 +74,8 @@ class Checkpointer:
         """A whole copy on rank 0's CPU, which holds until the next call."""
         shared, users = self._states(Kind.REPLICATED, Kind.SHARDED), self._states(Kind.UNKNOWN)
         ranks, theirs = self._world.gather(self._states(Kind.PER_RANK)), self._gather_differences(users)
-        self.wait()
+        if self.writer.holds_the_copy():
+            self._snapshot.forget()
         self._world.barrier()  # Sharded ranks would otherwise wait for the last write in NCCL, which has a time-out.
         state = self._snapshot.take({**shared, **users, "ranks": ranks}) | self._states(Kind.CONSTANT)
         for rank, other in zip(state["ranks"][1:], theirs[1:], strict=True):
@@ -94,22 +97,20 @@ class Checkpointer:
             elif name in own:
                 part.load_state_dict(own[name])
 
-    def save(self, step: int, check: Callable[[Mapping[str, Any]], None]) -> None:
-        """Training stands still only for the copy. `check` sees it before it is written, and may raise."""
+    def make_way(self, step: int, for_store: bool, last: bool) -> bool:
+        """Before `save`. False if this one must be left out, since a slow store still has the copy in memory."""
+        return not self._world.any(not self.writer.make_way(step, for_store, last))[0]
+
+    def save(self, step: int, check: Callable[[Mapping[str, Any]], None], began: float | None = None) -> None:
+        """Training stands still only for the copy, or since it `began` to. `check` sees the copy, and may raise."""
+        began = began or time.monotonic()
         state = self.state_dict()
         if self._world.is_main:
-            self._writing = self._thread.submit(self._write, step, state, check)
-
-    def busy(self) -> bool:
-        """Whether a write is under way. This raises the error of one that has failed."""
-        if self._writing and self._writing.done():
-            self.wait()
-        return self._writing is not None
+            self.writer.start(step, state, lambda: check(state), paused=time.monotonic() - began)
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        """Until the last save is written, or the store has failed to take it. This raises what `check` raised."""
+        self.writer.wait()
 
     def _states(self, *kinds: Kind) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._parts.items() if part.kind in kinds}
@@ -123,17 +124,6 @@ class Checkpointer:
         digests = [_digest(tensor) for tensor in tensors_in(copies)]
         alike = (own == first for own, first in zip_longest(digests, self._world.broadcast(digests)))
         return self._world.gather(map_tensors(copies, lambda tensor: tensor.to("meta") if next(alike) else tensor))
-
-    def _write(self, step: int, state: dict[str, Any], check: Callable[[Mapping[str, Any]], None]) -> None:
-        assert self.checkpoints
-        check(state)
-        store = self.checkpoints.store
-        if self._journal and self._journal.path.exists():
-            # First, so that no checkpoint is ever ahead of the history that is kept with it.
-            save_segments(self._journal.path, store)
-        name = self.checkpoints.write(step, state)
-        if self._journal and isinstance(store, FolderStore):
-            self._journal.artifact(Path(store.location, name), "checkpoint")
 
 
 def _filled(nest: Any, first: Any) -> Any:
@@ -159,6 +149,10 @@ class Snapshot:
     def take(self, state: Mapping[str, Any]) -> dict[str, Any]:
         copy: dict[str, Any] = self._copy(state, (), {})
         return copy
+
+    def forget(self) -> None:
+        """Leave the last copy to whoever has it."""
+        self._buffers = {}
 
     def _copy(self, value: Any, path: tuple[Any, ...], tied: dict[Any, torch.Tensor]) -> Any:
         if isinstance(value, torch.Tensor):

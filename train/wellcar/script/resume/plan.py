@@ -7,6 +7,7 @@ only 30 s. So a trainer that can save leaves a hold, and the worker keeps the si
 import dataclasses
 import json
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,8 @@ VARIABLE = "WELLCAR_RESUME"
 STOP, SIGNALLED = "stop", "signalled"
 # From a trainer: the step of its newest whole checkpoint; it ends for the stop; the weights that `check` wants.
 SAVED, ENDED, WEIGHTS = "saved", "ended", "weights"
+# Also from a trainer: the step of its newest checkpoint that outlives the job; why the job must fail for lack of one.
+STORED, UNSTORED = "stored", "unstored"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,10 @@ class Plan:
     every: tuple[int, float]
     """Steps and seconds between checkpoints."""
     keep: int
+    local: str | None = None
+    """The folder for checkpoints that serve only a restart inside the job."""
+    stop_seconds: float | None = None
+    """What a stop has for saving. None outside a job."""
     auto: bool = True
     """Whether to join a library's trainer. `wellcar.resumable` needs no permission."""
     journal: str | None = None
@@ -36,6 +43,11 @@ class Plan:
 
     def variables(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+
+def patience(seconds: float) -> float:
+    """How long a worker keeps a signal back, if it has `seconds` until it is killed."""
+    return max(seconds * 0.75, seconds - 1)
 
 
 def current_plan() -> Plan | None:
@@ -59,6 +71,9 @@ class Mailbox:
 
     def has(self, name: str) -> bool:
         return os.path.exists(self.folder / name)
+
+    def age(self, name: str) -> float:
+        return time.time() - (self.folder / name).stat().st_mtime
 
     def count(self, name: str) -> int:
         """How often any process has counted `name` before."""

@@ -1,6 +1,9 @@
-"""Write and read the checkpoints of one training inside a script. No failure to write ends the script."""
+"""Write and read the checkpoints of one training inside a script."""
 
 import contextlib
+import math
+import signal
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,21 +11,23 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from wellcar.base import console, machine
-from wellcar.base.errors import UserError
+from wellcar.base import machine
+from wellcar.base.errors import JobError, UserError
 from wellcar.engine import randomness
 from wellcar.engine.checkpoint.checkpointer import Checkpointer, Kind, Part
-from wellcar.engine.checkpoint.format import Checkpoints
+from wellcar.engine.checkpoint.format import LISTING_SECONDS, Checkpoints
+from wellcar.engine.checkpoint.writer import StopClock, Writer
 from wellcar.engine.distributed.world import World
 from wellcar.engine.nests import count_bytes
 from wellcar.script.resume.digests import checksum
 from wellcar.script.resume.files import Files
 from wellcar.script.resume.joining import loading
 from wellcar.script.resume.packing import Packed, deal_out, pack, set_aside, unpack
-from wellcar.script.resume.plan import SAVED, Mailbox, Plan
+from wellcar.script.resume.plan import SAVED, STOP, STORED, UNSTORED, Mailbox, Plan
 from wellcar.script.resume.position import Position
-from wellcar.script.resume.slots import choose_slot, close_slot
-from wellcar.storage.checkpoint_folder import save_segments
+from wellcar.script.resume.slots import choose_slot, close_slot, local_slot
+from wellcar.storage.background import Call
+from wellcar.storage.history import History
 from wellcar.storage.store import open_store
 from wellcar.tracking.pending import flush
 
@@ -68,18 +73,18 @@ class Saver:
         self._plan, self._world, self._subject, self._position = plan, world, subject, position
         self._mailbox = Mailbox(plan.mailbox)
         self._state: dict[str, Any] = {}
-        parts = {name: self._part(name, kind) for name, kind in _PARTS.items()}
-        self._checkpointer = Checkpointer(parts, world, None, None)
+        self._checkpointer = self._open(None)
         self._files = Files(plan.model_dir)
-        self._writing: int | None = None
+        self._posted: dict[str, int] = {}
 
     def find(self, kind: str, start: str) -> Saved | None:
         world, stored, problem = self._world, None, ""
         if world.is_main:
             try:
                 if slot := choose_slot(self._plan, kind, start):
-                    self._checkpointer.checkpoints = Checkpoints(slot, self._plan.keep)
-                    stored = self._checkpointer.checkpoints.newest()
+                    checkpoints = Checkpoints(slot, self._plan.keep, local_slot(self._plan, slot))
+                    stored = checkpoints.newest()
+                    self._checkpointer = self._open(checkpoints)
             except OSError as error:
                 problem = f"Cannot use {error.filename}: {error.strerror}. Mend that, or give another checkpoint_dir."
         problem, has_slot, found = world.broadcast((problem, bool(self._checkpointer.checkpoints), stored is not None))
@@ -87,6 +92,7 @@ class Saver:
             raise UserError(problem)  # To start over would soon delete what may be days of work.
         if not found:
             self._mailbox.post(SAVED)
+            self._mailbox.post(STORED)
             if not has_slot:
                 raise CannotSave(
                     "the script has several trainings that start alike, and their checkpoints might be mixed up"
@@ -96,6 +102,8 @@ class Saver:
         state, self._state = self._state, {}
         shared, live = deal_out(state["trainer"], world) or state["own"]["trainer"], self._subject.live()
         self._mailbox.post(SAVED, str(state["step"]))
+        behind = world.any(bool(self._checkpointer.checkpoints and self._checkpointer.checkpoints.store_is_behind))[0]
+        self._mailbox.post(STORED, "" if behind else str(state["step"]))
         with loading(state["step"]):
             files = self._files.refill_model_folder(state["files"] or {})
             own = unpack(state["own"], live, world.device)
@@ -112,9 +120,29 @@ class Saver:
 
         return self._on_every_rank(take)
 
-    def save(self, step: int, own: Packed) -> None:
+    def due(self, now: float, for_store: bool) -> bool:
+        """Only rank 0 says yes, so the ranks must vote on this."""
+        if not self._world.is_main:
+            return False
+        writer = self._writer
+        due = writer.due(now, for_store)
+        self._post()
+        if writer.is_overdue() and not self._mailbox.has(STOP):
+            self._fail(writer.describe_outage())
+            self._mailbox.post(STOP, str(signal.SIGTERM.value))
+        return due
+
+    @property
+    def is_local_only(self) -> bool:
+        """Whether the save that is due is not for the store."""
+        return self._writer.is_local_only
+
+    def save(self, step: int, own: Packed, for_store: bool = True, last: bool = True) -> None:
         """Training stands still only for the copy to the CPU."""
-        self.wait()
+        if not self._checkpointer.make_way(step, for_store, last):
+            return
+        self._post()
+        began = time.monotonic()
         flush()
         world, random = self._world, randomness.capture(self._world.device)
         shared = self._on_every_rank(lambda: pack(self._subject.shared_state(), self._subject.live()))
@@ -132,39 +160,58 @@ class Saver:
                 lambda: self._files.read(self._subject.best_files(), size) if world.is_main else {}
             ),
         }
-        self._checkpointer.save(step, self._keep_history)
-        self._state, self._writing = {}, step
-
-    def busy(self) -> bool:
-        return self._settle(self._checkpointer.busy)
+        self._checkpointer.save(step, lambda _: None, began)
+        self._state = {}
 
     def wait(self) -> None:
-        self._settle(self._checkpointer.wait)
+        self._checkpointer.wait()
+        self._post()
 
-    def announce(self) -> None:
-        """Wait for the last write, and let every host know how far it has come."""
-        self.wait()
-        if step := self._world.broadcast(self._mailbox.read(SAVED)):
-            self._mailbox.post(SAVED, step)
+    def announce(self, step: int) -> None:
+        """At a stop, wait for the last write, and let every host know how far it has come."""
+        is_stored = self._writer.wait(hopeful=True)
+        self._post()
+        if stored := self._world.broadcast(self._mailbox.read(STORED)):
+            self._mailbox.post(STORED, stored)
+        if not is_stored and not self._mailbox.has(UNSTORED):
+            self._fail(self._writer.describe_stop(step))
 
     def finish(self) -> None:
         """An ended training is only ever resumed from its last checkpoint."""
         self.wait()
         if checkpoints := self._checkpointer.checkpoints:
-            with contextlib.suppress(OSError):
-                close_slot(checkpoints.store)
-                checkpoints.keep_only_the_newest()
+            patience = 0 if self._writer.problem else LISTING_SECONDS
+            close_slot(self._plan, checkpoints.store, patience)
+            Call(checkpoints.keep_only_the_newest).wait(patience)
 
-    def _settle(self, check: Callable[[], bool | None]) -> bool:
-        try:
-            if check():
-                return True
-            if self._writing is not None and self._world.is_main:
-                self._mailbox.post(SAVED, str(self._writing))
-        except OSError as error:
-            console.warn(f"Step {self._writing} was not saved. Cannot write {error.filename}: {error.strerror}.")
-        self._writing = None
-        return False
+    @property
+    def _writer(self) -> Writer:
+        return self._checkpointer.writer
+
+    def _open(self, checkpoints: Checkpoints | None) -> Checkpointer:
+        plan, parts = self._plan, {name: self._part(name, kind) for name, kind in _PARTS.items()}
+        checkpointer = Checkpointer(parts, self._world, checkpoints, None)
+        checkpointer.writer.clock = StopClock(plan.stop_seconds or math.inf, self._stop_began)
+        if checkpoints:
+            checkpointer.writer.expect(self._subject.weights())
+            checkpointer.writer.history = History(Path(plan.journal), open_store(plan.store)) if plan.journal else None
+        return checkpointer
+
+    def _stop_began(self) -> float:
+        with contextlib.suppress(OSError):
+            return time.monotonic() - self._mailbox.age(STOP)
+        return 0
+
+    def _post(self) -> None:
+        for name, step in ((SAVED, self._writer.written_step), (STORED, self._writer.stored_step)):
+            if step is not None and step != self._posted.get(name):
+                self._posted[name] = step
+                self._mailbox.post(name, str(step))
+
+    def _fail(self, message: str) -> None:
+        if self._plan.stop_seconds is None:
+            raise JobError(message)  # No worker is there to say it.
+        self._mailbox.post(UNSTORED, message)
 
     def _part(self, name: str, kind: Kind) -> Part:
         return Part(kind, lambda: self._state[name], lambda value: self._state.update({name: value}))
@@ -178,8 +225,3 @@ class Saver:
         if problems := list(filter(None, self._world.everyones(problem))):
             raise CannotSave(problems[0])
         return taken
-
-    def _keep_history(self, _state: Mapping[str, Any]) -> None:
-        """First, so that no checkpoint is ahead of the metrics that are kept with it."""
-        if self._plan.journal and Path(self._plan.journal).exists():
-            save_segments(Path(self._plan.journal), open_store(self._plan.store))

@@ -44,7 +44,7 @@ class Training:
         self._every, self._saver = Every(*plan.every), Saver(plan, world, subject, self.position)
         self._saving = True
         self._step = self._saved_step = self._resumed_step = 0
-        self._saved_at = self._looked_at = time.monotonic()
+        self._stored_at = self._looked_at = time.monotonic()
         self._evaluation: _Evaluation | None = None
         self._evaluation_seconds = math.inf
 
@@ -97,15 +97,17 @@ class Training:
             self._prove(*self._plan.proof, last)
             return
         now = time.monotonic()
-        due = not self._saver.busy() and self.world.is_main and self._every.by_time(now)
+        by_step = self._every.by_step(step)
+        due = self._saver.due(now, self._every.by_time(now)) and not by_step
         stop, due = self._votes.cast(self._stop_asked(), due)
+        for_store = by_step
         if last:
             # A vote that is still on its way would come too late.
-            worthwhile = now - self._saved_at > _WORTH_SAVING_SECONDS
-            stop, due = self.world.any(stop or self._mailbox.has(STOP), due or worthwhile)
-        if stop or (step > self._saved_step and (due or self._every.by_step(step))):
+            worthwhile = now - self._stored_at > _WORTH_SAVING_SECONDS and self.world.is_main
+            stop, for_store = self.world.any(stop or self._mailbox.has(STOP), by_step or worthwhile)
+        if stop or (step > self._saved_step and (due or for_store)):
             # A script's own handler may have ended the training early, and that must not be stored as its end.
-            self._save(self.world.any(stop or self._mailbox.has(STOP))[0])
+            self._save(self.world.any(stop or self._mailbox.has(STOP))[0], for_store=for_store, last=last and for_store)
 
     @contextlib.contextmanager
     def evaluating(self, batches: float) -> Iterator[None]:
@@ -152,16 +154,18 @@ class Training:
         finally:
             self.pause()
 
-    def _save(self, stop: bool, own: Packed | None = None) -> None:
+    def _save(self, stop: bool, own: Packed | None = None, for_store: bool = False, last: bool = False) -> None:
         if stop and not self._answers_stops:
             self._saving = False
             return
+        if stop or for_store or not self._saver.is_local_only:
+            self._stored_at = time.monotonic()
+            self._every.restart()
         with self._giving_up():
-            self._saver.save(self._step, own or self._saver.own())
-        self._saved_step, self._saved_at = self._step, time.monotonic()
-        self._every.restart()
+            self._saver.save(self._step, own or self._saver.own(), for_store, last=stop or last)
+        self._saved_step = self._step
         if stop:
-            self._saver.announce()
+            self._saver.announce(self._step)
             self._end()
 
     @contextlib.contextmanager
@@ -196,7 +200,7 @@ class Training:
         if not self._saved_step and (self._step >= save_at or last):
             with self._giving_up():
                 self._saver.save(self._step, self._saver.own())
-                self._saver.announce()
+                self._saver.announce(self._step)
             self._saved_step = self._step
         if self._step >= compare_at or last:
             if self.world.is_main:
