@@ -69,3 +69,14 @@ def test_a_restart_goes_on_from_a_local_checkpoint_when_the_store_is_dead(job, s
 def test_a_store_that_cannot_be_read_is_not_taken_for_an_empty_one(job, s3):
     s3.fail("refuses all")
     assert "Cannot use s3://" in wellcar(expect=2, **job).stderr
+
+
+def test_a_stop_does_not_wait_for_a_transfer_that_the_start_has_begun(job, s3, tmp_path):
+    s3.fail("only lists")
+    process = start(log=tmp_path / "log", **job)
+    try:
+        wait_until(lambda: s3.is_waited_for)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(20) == 143
+    finally:
+        process.kill()

@@ -1,4 +1,4 @@
-"""moto's S3 on loopback, behind a proxy that can answer 503, refuse writes or all calls, or say nothing."""
+"""moto's S3 on loopback, behind a proxy that can answer 503, refuse writes or all calls, only list, or say nothing."""
 
 import contextlib
 import http.client
@@ -23,8 +23,8 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         s3, body = self.server.s3, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = s3.fault()
-        if fault == "silent":
-            self.close_connection = True
+        if fault == "silent" or (fault == "only lists" and "list-type" not in self.path):
+            self.close_connection, s3.is_waited_for = True, True
             while s3.fault():
                 time.sleep(0.05)
         elif fault == "503":
@@ -52,6 +52,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class FaultyS3:
+    is_waited_for = False
+
     def __enter__(self):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)

@@ -73,7 +73,10 @@ class Saving:
             raise JobError(self._outage)
         if self._unstored and not complete:
             raise JobError(self._writer.describe_stop(self._state.step))
-        if self._unstored:
+        self.warn_if_unstored()
+
+    def warn_if_unstored(self) -> None:
+        if self._unstored and self._writer.problem:
             console.warn("The last checkpoint is not stored, so running this job again would repeat some training.")
 
     def _mark_saved(self, step: int) -> None:

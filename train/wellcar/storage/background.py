@@ -32,7 +32,8 @@ class DaemonThreads(Executor):
 
         def task() -> None:
             try:
-                future.set_result(function(*args, **keywords))
+                if future.set_running_or_notify_cancel():
+                    future.set_result(function(*args, **keywords))
             except BaseException as error:
                 future.set_exception(error)
 

@@ -6,7 +6,6 @@ import functools
 import os
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -96,10 +95,10 @@ def download(url: str, folder: Path) -> Path:
 
     def fetch(path: str, source: str) -> None:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        with _client(source) as s3:
-            s3.download_file(*split_url(source), str(folder / path))
+        with _transfers(source) as transfers:
+            transfers.download(*split_url(source), str(folder / path)).result()
 
-    pool = ThreadPoolExecutor(_FILES_AT_ONCE)
+    pool = DaemonThreads(_FILES_AT_ONCE)
     try:
         objects = list_objects(url)
         if not objects:
@@ -110,7 +109,7 @@ def download(url: str, folder: Path) -> Path:
             raise
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check the path and credentials.") from None
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown()
     return folder / next(iter(objects)) if list(objects.values()) == [url] else folder
 
 
@@ -151,20 +150,26 @@ def _connect() -> Any:
 @contextlib.contextmanager
 def _transfers(url: str) -> Iterator[Any]:
     """boto3's own transfers run on threads that keep the process alive for as long as S3 is silent."""
-    manager = require("s3transfer.manager", "aws").TransferManager
-    with _client(url) as s3, manager(s3, executor_cls=DaemonThreads) as transfers:
-        yield transfers
+    with _client(url) as s3:
+        transfers = require("s3transfer.manager", "aws").TransferManager(s3, executor_cls=DaemonThreads)
+        # Not after a KeyboardInterrupt, since this waits for the requests that are under way.
+        try:
+            yield transfers
+        except Exception:
+            transfers.shutdown()
+            raise
+        transfers.shutdown()
 
 
 @contextlib.contextmanager
 def _client(url: str) -> Iterator[Any]:
     """The client, with its failures turned into the OSErrors that a folder would give."""
-    errors, transfer_errors = require("botocore.exceptions", "aws"), require("boto3.exceptions", "aws")
+    errors = require("botocore.exceptions", "aws")
     exhausted = require("s3transfer.exceptions", "aws").RetriesExceededError
     try:
         yield _connect()
     except errors.ClientError as error:
         missing = error.response.get("Error", {}).get("Code") in ("404", "NoSuchKey")
         raise OSError(errno.ENOENT if missing else errno.EIO, str(error), url) from None
-    except (errors.BotoCoreError, transfer_errors.Boto3Error, exhausted) as error:
+    except (errors.BotoCoreError, exhausted) as error:
         raise OSError(errno.EIO, str(error), url) from None

@@ -57,7 +57,7 @@ def open_session(
     task, world = _start_rank(heartbeat, job, load)
     store = job_store(job.folders.checkpoints, job.identity)
     restarts = restartable and task.settings.wellcar_restarts > 0
-    rewinds = getattr(task.settings, "wellcar_on_divergence", None) == "rewind"
+    rewinds = task.settings.wellcar_on_divergence == "rewind"
     local = local_checkpoints(job.scratch) / job.identity.fingerprint if restarts or rewinds else None
     checkpoints = None if dry else Checkpoints(store, task.settings.keep_checkpoints, local)
     checkpoint = _newest(checkpoints) if checkpoints and world.is_main else None
@@ -98,6 +98,7 @@ def run_session(
         if session.loop.stop.signal or not session.io.supervised:
             with contextlib.suppress(Exception):
                 session.state.checkpointer.wait()
+        saving.warn_if_unstored()
         raise
     saving.check_stored(result.complete)
     return Outcome() if result.complete else stopped_by(session.loop.stop.signal or signal.SIGTERM), result
