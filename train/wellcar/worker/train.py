@@ -90,7 +90,9 @@ def run_session(
 
     note("model_summary.txt", summarize(session.state.model))
     saving = session.loop.saving
-    saving.heed(session.loop.stop, float(os.environ[SAVING_SECONDS]) if session.io.supervised else math.inf)
+    saving.heed(
+        session.loop.stop, float(os.environ.get(SAVING_SECONDS, math.inf)) if session.io.supervised else math.inf
+    )
     try:
         result = session.run(export)
     except Exception:

@@ -155,7 +155,7 @@ class Writer:
         """Call it, from any thread, once the store has the checkpoint that was started last."""
         self._finish_writing()
         if self._storing:
-            self._storing.call.future.add_done_callback(lambda future: future.exception() or callback())
+            self._storing.call.future.add_done_callback(lambda future: None if future.exception() else callback())
 
     def wait(self, share: float = 1, hopeful: bool = False) -> bool:
         """Whether the store has the last checkpoint that was meant for it. A stop waits for a `share` of its time.
