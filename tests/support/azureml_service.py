@@ -38,6 +38,8 @@ class Run:
     metrics: dict = field(default_factory=dict)
     """Each name's (step, value, time), as they arrived."""
     files: dict = field(default_factory=dict)
+    arrivals: list = field(default_factory=list)
+    """The names of files and properties, in the order in which they came."""
     endings: list = field(default_factory=list)
     """Every attempt to change the status."""
 
@@ -200,6 +202,7 @@ class AzureML:
                 reply["errors"][name] = {"error": {"code": "UserError", "message": f"Resource Conflict: {name}"}}
                 continue
             run.files[name] = None
+            run.arrivals.append(name)
             about = {"origin": "ExperimentRun", "container": f"dcid.{run.id}", "path": name}
             address = f"https://{BLOB_HOST}/azureml/ExperimentRun/dcid.{run.id}/{quote(name)}?sv=1&sig=x"
             reply["artifacts"][name] = about
@@ -218,6 +221,7 @@ class AzureML:
         run.tags |= tags
         run.params |= params
         run.properties |= properties
+        run.arrivals += properties
 
     def _record(self, run, points):
         self._check(len(points) <= 250, "more than 250 points")

@@ -62,6 +62,7 @@ def test_a_step_stays_inside_the_limits_and_continues_on_a_clean_machine(service
     second.append("tags", values={long * 2: "long"})
     second.steps(301, 699)
     second.file("model_summary.txt", "second")
+    step.files["model/model.pth"] = None  # An earlier upload began, and was cut short.
     second.model()
     second.append("metrics", step=699, scope="epoch", values={"loss": 0.5, "val_F1+r": 0.75})
     assert second.end("failed", "It broke.")
@@ -77,7 +78,9 @@ def test_a_step_stays_inside_the_limits_and_continues_on_a_clean_machine(service
     assert step.tags[legal(f"changed.{long}", 100)] == "2"
     assert (params["epochs"], step.tags["changed.epochs"]) == ("3", "5")
     assert (step.tags["wellcar.status"], step.tags["wellcar.message"]) == ("failed", "It broke.")
-    assert step.files["model/model.pth"] == b"weights"
+    weights, description = (name for name in step.arrivals if "model/" in name)
+    assert (step.files[weights], description) == (b"weights", weights.replace(".pth", ".json"))
+    assert mlflow or step.arrivals[0] == "params.json"
     assert [data for name, data in step.files.items() if name.endswith("summary.txt")] == [b"first", b"second"]
     assert not (pipeline.params or pipeline.properties or pipeline.tags or pipeline.files)
     assert not any(path.startswith("/metric" if mlflow else "/mlflow") for _, path in service.requests)
