@@ -21,6 +21,13 @@ def starts(output):
     return Facts().read(output / "journal.jsonl").starts
 
 
+def variant(job, folder, body):
+    """The job, with a subclass of its task."""
+    imports = f"import os, signal, sys, time\nsys.path.insert(0, {os.path.dirname(job['task'])!r})\n"
+    (folder / "variant.py").write_text(f"{imports}from tagger import SEEN, Tagger\nclass Variant(Tagger):\n{body}")
+    return job | {"task": "variant.py:Variant", "output_dir": "out"}
+
+
 def assert_undisturbed(output, expected):
     assert_same_weights(output / "model", expected / "model")
     assert points(output) == points(expected)
@@ -49,27 +56,34 @@ def test_a_fault_that_returns_ends_the_job_with_its_first_cause(undisturbed, tmp
     assert log.splitlines()[-1].startswith("Error: ValueError")
 
 
+SLOW_AT_FIRST = """
+    def loss(self, model, batch):
+        if "TRAP" in os.environ and SEEN["step"] == 2:
+            time.sleep(5.1)  # A local checkpoint is then due.
+        return super().loss(model, batch)
+"""
+
+
+def test_a_job_that_gives_up_leaves_its_local_checkpoint_in_the_store(undisturbed, tmp_path):
+    job = variant(undisturbed.job, tmp_path, SLOW_AT_FIRST) | {"checkpoint_every": "1h", "restarts": 1}
+    wellcar(cwd=tmp_path, expect=1, env={"TRAP": "step:5:nap+oom step:1:oom ::"}, **job)
+    assert "Resumed from the checkpoint at step 3" in wellcar(cwd=tmp_path, **job).stderr
+    assert_undisturbed(tmp_path / "out", undisturbed.output)
+
+
 def test_code_that_raises_before_its_first_step_is_not_run_again(undisturbed, tmp_path):
     wellcar(cwd=tmp_path, expect=1, env={"TRAP": "step:1:raise ::"}, output_dir="out", **undisturbed.job)
     assert len(starts(tmp_path / "out")) == 1
 
 
 def test_a_task_keeps_its_own_setting_of_that_name(undisturbed, tmp_path):
-    (tmp_path / "own.py").write_text(
-        f"import sys\nsys.path.insert(0, {os.path.dirname(undisturbed.job['task'])!r})\nfrom tagger import Tagger\n"
-        "class Own(Tagger):\n    class Settings(Tagger.Settings):\n        restarts: int = 1\n"
-    )
-    job = undisturbed.job | {"task": "own.py:Own", "output_dir": "out", "restarts": 5}
+    own = "    class Settings(Tagger.Settings):\n        restarts: int = 1"
+    job = variant(undisturbed.job, tmp_path, own) | {"restarts": 5}
     wellcar(cwd=tmp_path, expect=1, env={"TRAP": "step:3:oom ::"}, **job)
     assert len(starts(tmp_path / "out")) == 1
 
 
 CACHING = """
-import os, signal, sys
-sys.path.insert(0, {folder!r})
-from tagger import Tagger
-
-class Caching(Tagger):
     def dataset(self, channel):
         cache = self.scratch / channel.name
         if not cache.exists():
@@ -84,8 +98,7 @@ class Caching(Tagger):
 
 
 def test_data_is_kept_for_a_restart_unless_it_was_half_written(undisturbed, tmp_path):
-    (tmp_path / "caching.py").write_text(CACHING.format(folder=os.path.dirname(undisturbed.job["task"])))
-    job = undisturbed.job | {"task": "caching.py:Caching", "output_dir": "out"}
+    job = variant(undisturbed.job, tmp_path, CACHING)
     log = wellcar(cwd=tmp_path, env={"TRAP": ":: step:2:oom ::"}, **job).stderr
     assert (len(starts(tmp_path / "out")), log.count("encoding train")) == (3, 2)
     assert_undisturbed(tmp_path / "out", undisturbed.output)
@@ -183,12 +196,8 @@ def test_a_script_that_can_resume_goes_on_after_a_kill_and_a_freeze(tmp_path, mo
 
 
 def test_a_stop_whose_checkpoint_is_whole_exits_143_whatever_the_export_does(undisturbed, tmp_path):
-    (tmp_path / "slow.py").write_text(
-        f"import sys, time\nsys.path.insert(0, {os.path.dirname(undisturbed.job['task'])!r})\n"
-        "from tagger import Tagger\nclass Slow(Tagger):\n"
-        "    def export(self, model, folder):\n        time.sleep(3600)\n"
-    )
-    job = undisturbed.job | {"task": "slow.py:Slow", "stop_timeout": 6, "output_dir": "out"}
+    slow = "    def export(self, model, folder):\n        time.sleep(3600)"
+    job = variant(undisturbed.job, tmp_path, slow) | {"stop_timeout": 6}
     log = wellcar(cwd=tmp_path, expect=143, env={"TRAP": "step:3:SIGTERM"}, **job).stderr
     assert "The checkpoint is whole, but the model so far may not have been written" in log
     assert not (tmp_path / "out" / "failure").exists()

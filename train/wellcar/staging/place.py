@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from wellcar.job.fingerprint import Identity
 from wellcar.job.job import Folders
 from wellcar.settings.schema import Settings, affects_result
 from wellcar.staging.request import LOCAL_RUNS, Request
+from wellcar.storage.background import reason
 from wellcar.storage.checkpoint_folder import find_checkpoints, has_begun, job_store, stored_events
 from wellcar.storage.location import local_folder
 from wellcar.storage.s3 import is_s3
@@ -56,18 +57,29 @@ def place_job(
         folders = choose_folders(request, name, channels)
         return name, folders, job_store(folders.checkpoints, identity, bool(settings.script))
 
-    with contextlib.suppress(OSError):
+    with _looking(request.cluster.is_main):
         if formerly and not settings.fresh and not has_begun(placed(identity)[2]):
             stores = (placed(dataclasses.replace(formerly, sealed=choice))[2] for choice in (True, False))
             identity = formerly if any(map(_is_unfinished, stores)) else identity
     sealed, unsealed = (dataclasses.replace(identity, sealed=choice) for choice in (True, False))
     identity = sealed
-    with contextlib.suppress(OSError):  # Opening the run reports it.
+    with _looking(request.cluster.is_main):
         is_new = identity.withheld and not settings.fresh and not has_begun(placed(sealed)[2])
         if is_new and _began_unsealed(placed(unsealed)[2], identity):
             identity = unsealed
     name, folders, _ = placed(identity)
     return settings.run_name or request.platform.job_name or name, identity, folders
+
+
+@contextlib.contextmanager
+def _looking(is_main: bool) -> Iterator[None]:
+    """A store that is down must not pass for one in which the job has not begun. Only host 0 needs it."""
+    try:
+        yield
+    except OSError as error:
+        if is_main:
+            problem = f"Cannot use {error.filename}: {reason(error)}."
+            raise UserError(f"{problem} Mend that, or give another checkpoint_dir.") from error
 
 
 def _is_unfinished(store: Store) -> bool:

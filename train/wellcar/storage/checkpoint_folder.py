@@ -112,6 +112,19 @@ def copy_checkpoints(earlier: Store, store: Store) -> None:
             store.copy(source, name)
 
 
+def hand_over(scratch: Path, store: Store) -> None:
+    """Give a job's store the local checkpoints that are newer than its own, before `scratch` is deleted."""
+    root = FolderStore(str(local_checkpoints(scratch)))
+    for name in root.names():
+        local, target = root.child(name), store.child(name) if name.startswith(_TRAINING) else store
+        # A kill may have left a manifest empty.
+        own = [one for one in whole_checkpoints(local) if read_bytes(local, one.manifest)][-1:]
+        if own and own > whole_checkpoints(target)[-1:]:
+            for file in (own[0].data, own[0].manifest):
+                with local.read(file) as source:
+                    target.copy(source, file)
+
+
 def has_begun(store: Store) -> bool:
     return _IDENTITY in store.names()
 

@@ -158,7 +158,9 @@ class Supervisor:
                     console.say(f"Model: {job.folders.model}")
                 console.say(f"Report: {job.folders.output / 'report.html'}")
             record.close(outcome, seconds=deadline.left("trackers"))
-            if outcome.status == "finished" and job.settings.script:
+            if outcome.status != "finished":
+                record.keep_local_work(job.scratch, deadline.left("trackers"))
+            elif job.settings.script:
                 record.delete_trainings(deadline.left("trackers"))
             # A signal now cuts short the wait for the trackers, and changes nothing else.
             with contextlib.suppress(Interrupted), deadline.interruptible(by_earlier=False):

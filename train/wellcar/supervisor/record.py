@@ -23,7 +23,7 @@ from wellcar.platforms.sagemaker import wait_for_upload
 from wellcar.report.page import write_report
 from wellcar.settings.schema import LaunchSettings
 from wellcar.storage.background import Call, reason
-from wellcar.storage.checkpoint_folder import delete_trainings, restore_segments, save_identity, start_over
+from wellcar.storage.checkpoint_folder import delete_trainings, hand_over, restore_segments, save_identity, start_over
 from wellcar.storage.history import History
 from wellcar.storage.location import check_writable
 from wellcar.storage.store import Store
@@ -123,12 +123,19 @@ class Record:
         with _warning_only("the report"):
             self._report(self._output)
 
+    def keep_local_work(self, scratch: Path, seconds: float | None = None) -> None:
+        """After `close`, for a job that ends without a last checkpoint of its own."""
+        self._in_the_store(lambda store: hand_over(scratch, store), seconds)
+
     def delete_trainings(self, seconds: float | None = None) -> None:
         """Those of a script that has finished. Running it again would be a new run, so they only take up space."""
+        self._in_the_store(delete_trainings, seconds)
+
+    def _in_the_store(self, work: Callable[[Store], None], seconds: float | None) -> None:
         if (store := self.store) and self._history and not self._history.is_failing:
             limit = math.inf if seconds is None else seconds / 3
             with contextlib.suppress(OSError):
-                Call(lambda: delete_trainings(store)).result(store.location, self._stop_timeout / 2, limit)
+                Call(lambda: work(store)).result(store.location, self._stop_timeout / 2, limit)
 
     def deliver(self, seconds: float | None = None) -> None:
         """After `close`, wait for the trackers and the platform: for `seconds`, or as long as the settings allow."""
