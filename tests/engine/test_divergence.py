@@ -169,6 +169,24 @@ def test_both_commands_in_the_message_go_on_from_the_checkpoint(tmp_path, monkey
 LATE = {"TRAP": "load:14:busy", "TRAP_SECONDS": "0.6", "TRAP_RANK": "1"}
 
 
+def test_a_complete_model_is_not_replaced_by_that_of_a_job_that_diverges(tmp_path):
+    job = toy_job(tmp_path) | {"output_dir": "out"}
+    (tmp_path / "out" / "model").mkdir(parents=True)
+    (tmp_path / "out" / "model" / "model.json").write_text('{"complete": true}')
+    jobs.wellcar(cwd=tmp_path, expect=1, nan_at=8, **job)
+    assert read_json(tmp_path / "out" / "model" / "model.json") == {"complete": True}
+    assert read_json(tmp_path / "out" / "model-so-far" / "model.json")["complete"] is False
+
+
+def test_a_rewind_goes_back_to_the_start_if_the_store_cannot_be_read(session, train, monkeypatch):
+    def unreadable(*_, **__):
+        raise OSError(5, "Input/output error")
+
+    job = session(Unstable, bad_losses=[9], folder="run", checkpoint_every="2", **REWIND)
+    monkeypatch.setattr(job.io.checkpoints, "newest", unreadable)
+    assert_same_weights(job.run(lambda _: None).weights, train(Unstable, bad_losses=[9], **REWIND).weights)
+
+
 def test_copied_ranks_rewind_together(tmp_path, train):
     settings = {"bad_losses": [3, 14], "dropout": 0, "optimizer": "sgd", **REWIND}
     jobs.wellcar(

@@ -17,6 +17,7 @@ def on_gpus(tmp_path):
     def run(count, name="out", expect=0, env=None, cwd=tmp_path, **settings):
         log, output = tmp_path / f"{name}-gpu", tmp_path / name
         job = settings if "train" in settings else {"task": blocks.TASK, "train": tmp_path / "unread.txt", **settings}
+        job = job | {"restarts": 0} if expect == 1 else job
         environ = gpus.pretend(count, log, **env or {}) if count else env
         result = wellcar(cwd=cwd, env=environ, expect=expect, output_dir=output, trackers="none", **job)
         failure = (output / "failure").read_text() if expect else ""

@@ -1,5 +1,6 @@
 """A job starts its workers again after a fault, and ends on the weights of an undisturbed one."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -148,6 +149,7 @@ def host(on_two, tmp_path):
 
 
 def test_hosts_restart_together_and_either_rejoins(on_two, tmp_path, host):
+    host = functools.partial(host, fresh=True)
     leader, other = host(0, ":: :: step:6:SIGKILL ::"), host(1, "step:3:raise step:7:SIGKILL ::")
     assert other.wait() == -signal.SIGKILL
     other = host(1)
@@ -193,6 +195,30 @@ def test_a_script_that_can_resume_goes_on_after_a_kill_and_a_freeze(tmp_path, mo
     assert log.count("Starting again") == 2
     assert "Resuming" in log
     resuming.assert_same(resuming.result(tmp_path / "job"), expected)
+
+
+FOLDS = """
+import os, signal, sys, torch, wellcar
+count = int(os.environ["WELLCAR_RESTART_COUNT"])
+for fold, fault in enumerate([9, 4]):
+    torch.manual_seed(fold)
+    model = torch.nn.Linear(2, 1)
+    run = wellcar.resumable(model=model)
+    for epoch in run.epochs(1):
+        for batch in run.batches(torch.utils.data.DataLoader(range(12))):
+            if (count, int(batch)) == (fold, fault):
+                os.kill(os.getpid(), signal.SIGKILL)
+print("published")
+sys.exit("below the bar")
+"""
+
+
+def test_a_later_training_is_progress_and_what_follows_the_last_is_not_repeated(tmp_path):
+    (tmp_path / "folds.py").write_text(FOLDS)
+    result = wellcar(
+        "run", "--trackers=none", "--checkpoint_every=1", "--", "python", "folds.py", cwd=tmp_path, expect=1
+    )
+    assert (result.stdout.count("published"), result.stderr.count("restart 1 of 3")) == (1, 2)
 
 
 def test_a_stop_whose_checkpoint_is_whole_exits_143_whatever_the_export_does(undisturbed, tmp_path):

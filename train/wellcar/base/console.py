@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from wellcar.base.secrets import scrub
 
@@ -38,6 +38,14 @@ def say(message: str, any_rank: bool = False) -> None:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}")
+
+
+@contextlib.contextmanager
+def warning_only(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn(f"Could not write {what}: {error}")
 
 
 def debug(message: str) -> None:

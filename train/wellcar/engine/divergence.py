@@ -14,6 +14,7 @@ from wellcar.engine.reporter import Reporter
 from wellcar.engine.state import TrainingState
 from wellcar.engine.task import Task
 from wellcar.settings.values import names_a_job
+from wellcar.storage.background import reason
 
 MOST_REWINDS = 10
 _LOWER = 10
@@ -28,10 +29,13 @@ def sound_checkpoint(state: TrainingState, before: int) -> dict[str, Any] | None
     if not (state.world.is_main and (checkpoints := state.checkpointer.checkpoints)):
         return None
     state.checkpointer.wait()
-    while found := checkpoints.newest(before=before):
-        before = found["step"]
-        if _steps(found.get("skipped", []), before) == _steps(state.skipped, before):
-            return found
+    try:
+        while found := checkpoints.newest(before=before):
+            before = found["step"]
+            if _steps(found.get("skipped", []), before) == _steps(state.skipped, before):
+                return found
+    except OSError as error:
+        console.warn(f"Cannot read the checkpoints in {checkpoints.store.location}: {reason(error)}.")
     return None
 
 

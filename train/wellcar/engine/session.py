@@ -52,6 +52,7 @@ class Result:
     metrics: dict[str, float]
     """Those of the weights."""
     complete: bool
+    diverged: bool = False
 
 
 class Session:
@@ -165,20 +166,17 @@ class Session:
             return  # Only this rank knows of it.
         state, loop, world = self.state, self.loop, self.state.world
         loop.heartbeat.beat(Phase.SAVING)
-        try:
-            # The weights just before the fault may be its cause.
-            checkpoint = sound_checkpoint(state, fault.step - 1) or sound_checkpoint(state, fault.step)
-        except OSError as error:
-            checkpoint = None
-            console.warn(f"Cannot read the checkpoints: {error}")
+        # The weights just before the fault may be its cause.
+        checkpoint = sound_checkpoint(state, fault.step - 1) or sound_checkpoint(state, fault.step)
         step = world.broadcast(checkpoint and checkpoint["step"])
         has_best = bool(state.best.monitor and state.best.epoch)
         try:
-            if has_best:
-                self._export(export, Result(self._load_best(), state.best.metrics, complete=False))
-            elif step is not None:
-                state.parallel.load_weights(checkpoint and checkpoint["model"])
-                self._export(export, Result(state.weights(), {}, complete=False))
+            if has_best or step is not None:
+                if not has_best:
+                    state.parallel.load_weights(checkpoint and checkpoint["model"])
+                weights, metrics = (self._load_best(), state.best.metrics) if has_best else (state.weights(), {})
+                with console.warning_only("the model so far"):
+                    self._export(export, Result(weights, metrics, complete=False, diverged=True))
             world.barrier()
             if self.can_go_on and self.io.checkpoints:
                 if step is not None:

@@ -28,8 +28,8 @@ the script has given the point itself.
 training leaves out.
 
 Every start of the job appends a `start` with the same `run` and the next `attempt`, and, unless it is killed
-outright, has a `status`. So does a restart inside the job, whose `restart` is the cause; the attempt before it has no
-`status`. A `system` point's step is the seconds since the run first started.
+outright, has a `status`. A restart inside the job also appends a `start`, whose `restart` is the cause, but no `status`
+comes before it. A `system` point's step is the seconds since the run first started.
 Readers skip kinds and fields that they do not know.
 """
 

@@ -57,6 +57,10 @@ def whole_model(folder: Path) -> Path:
     return folder
 
 
+def holds_complete_model(folder: Path) -> bool:
+    return bool(_read(folder / DESCRIPTION).get("complete") or _read(folder / _STAGED / DESCRIPTION).get("complete"))
+
+
 def list_files(folder: Path) -> list[str]:
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(path.relative_to(folder).as_posix() for path in paths)

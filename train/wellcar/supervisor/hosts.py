@@ -38,6 +38,8 @@ class HostStatus:
     """It is new each time that the supervisor starts, or wants its workers to start again."""
     party: str = ""
     """The tokens of the hosts with which its workers run, or nothing while it waits for them."""
+    began_fresh: bool = False
+    """It was given `fresh`, and its workers have run since."""
     port: int = 0
     saved: bool = False
     idle: float = 0
@@ -103,6 +105,12 @@ class Hosts:
         what = f"failed. {status.message}" if status.message else "was started again."
         return Outcome(2 if status.code == 2 else 1, f"Lost a peer: {name} {what}", lasting=bool(status.code))
 
+    def began_fresh(self) -> bool:
+        """On host 0: whether the others are in the middle of this same job, which has started over once already."""
+        while len(self._statuses) < self.cluster.size and time.monotonic() - self._began < self.settings.join_timeout:
+            time.sleep(_INTERVAL / 2)
+        return any(status.began_fresh and status.code is None for status in self.others.values())
+
     def start_again(self, cause: str) -> None:
         """The next `gather` is for the same program. The other hosts end their workers when they hear of it."""
         self._again, port = True, 0
@@ -129,7 +137,7 @@ class Hosts:
             }
             if len(ready) == self.cluster.size and not (self._again and self._some_ended()):
                 self._running_with = {index: status.token for index, status in statuses.items()}
-                self.tell(party=party)
+                self.tell(party=party, began_fresh=self.settings.fresh)
                 return None
             if len(statuses) == self.cluster.size and not any(status.lost for status in statuses.values()):
                 whole = time.monotonic()

@@ -48,6 +48,7 @@ class Supervisor:
         self._hosts = Hosts(Cluster(), LaunchSettings())
         self._record: Record | None = None
         self._job: Job | None = None
+        self._rejoins = False
         self._displaced: Path | None = None
         """The run that `latest` pointed to before this one."""
 
@@ -75,6 +76,8 @@ class Supervisor:
         if not request.cluster.is_main:
             console.mute()
         self._hosts = Hosts(request.cluster, request.settings)
+        with self.deadline.interruptible():
+            self._rejoins = request.settings.fresh and request.cluster.is_main and self._hosts.began_fresh()
 
     def resolve(self, request: Request, shared: Path | None = None) -> Job:
         """The job's scratch folder is made in `shared`, if other machines must see it."""
@@ -88,7 +91,11 @@ class Supervisor:
         self.failure, self._job = failure_file(self.argv, os.environ, folders.output), job
         if job.cluster.is_main:
             store = job_store(folders.checkpoints, job.identity, script)
-            record = self._record = Record(folders.output, store, job.settings, report)
+            settings = job.settings
+            if settings.fresh and self._rejoins:
+                console.say("This host rejoins a job that has started over already, so its checkpoints stay.")
+                settings = settings.model_copy(update={"fresh": False})
+            record = self._record = Record(folders.output, store, settings, report)
             self.cleanup.callback(record.release)
             check_writable("model_dir", folders.model)
             if script:

@@ -29,8 +29,9 @@ class Policy:
     """How a program's stops, stalls and restarts are treated. The defaults suit our own loop, whose insides we know."""
 
     fails_on_stall: Callable[[], bool] = lambda: True
-    progress: Callable[[int], int | None] = lambda step: step
+    progress: Callable[[int], tuple[int, ...] | None] = lambda step: (step,)
     """How far an attempt got, given its workers' step. None if a restart would lose all of that."""
+    is_final: Callable[[Outcome], bool] = lambda _: False
     stale: Sequence[Path] = ()
     """What an attempt leaves that the next must not find."""
     foreign: bool = False

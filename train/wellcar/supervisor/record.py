@@ -6,7 +6,7 @@ import platform as python
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from wellcar import __version__
@@ -100,7 +100,7 @@ class Record:
 
     def restart(self, cause: str) -> None:
         """The workers start again, inside this job."""
-        with _warning_only("the journal"):
+        with console.warning_only("the journal"):
             self._start["attempt"] += 1
             self.journal.append("start", **self._start, restart=console.safe(cause))
 
@@ -113,14 +113,14 @@ class Record:
         """A stop has `seconds` left. Nothing that goes wrong here changes the outcome."""
         if not self._relay:
             return
-        with _warning_only("the journal"):
+        with console.warning_only("the journal"):
             ending = Outcome() if self._stays_finished(outcome) else outcome
             self.journal.append("status", status=ending.status, message=console.safe(ending.message))
             if self._history:
                 # The report and the trackers need time too.
                 limit = math.inf if seconds is None else max(seconds / 3, _LEAST_SECONDS)
                 self._history.try_to_save(self._stop_timeout / 2, limit)
-        with _warning_only("the report"):
+        with console.warning_only("the report"):
             self._report(self._output)
 
     def keep_local_work(self, scratch: Path, seconds: float | None = None) -> None:
@@ -198,11 +198,3 @@ def _starts_with(path: Path, prefix: Path) -> bool:
 
 def _move(source: Path, target: Path) -> None:
     shutil.move(source, target, copy_function=shutil.copyfile)
-
-
-@contextlib.contextmanager
-def _warning_only(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        console.warn(f"Could not write {what}: {error}")

@@ -24,7 +24,7 @@ class Restarts:
         self._staged = set(scratch.iterdir())
         self._faults: list[Outcome] = []
         """Those since the job last got further."""
-        self._furthest: int | None = None
+        self._furthest: tuple[int, ...] | None = None
         self._prepared = self._stepped = False
 
     def run(self, on_restart: Callable[[str], None]) -> Outcome:
@@ -60,7 +60,7 @@ class Restarts:
         self._prepared |= attempt.phase > Phase.BUILDING_THE_MODEL
         self._stepped |= attempt.stepped
         # Code that raises before it has taken one step is most likely wrong, and should say so at once.
-        if self._deadline.signal or (outcome.raised and not self._stepped):
+        if self._deadline.signal or policy.is_final(outcome) or (outcome.raised and not self._stepped):
             return outcome
         reached = policy.progress(attempt.step)
         if reached is not None and (self._furthest is None or reached > self._furthest):

@@ -25,6 +25,7 @@ from wellcar.engine.task import Task
 from wellcar.job.job import Job
 from wellcar.journal.events import FILE_NAME
 from wellcar.journal.writer import Journal
+from wellcar.model.replace import holds_complete_model
 from wellcar.model.write import write_model
 from wellcar.storage.background import reason
 from wellcar.storage.checkpoint_folder import job_store, local_checkpoints
@@ -33,7 +34,7 @@ from wellcar.supervisor import nccl_log
 from wellcar.supervisor.outcome import Outcome, stopped_by
 from wellcar.supervisor.supervise import SAVING_SECONDS
 from wellcar.tracking.user_log import attach
-from wellcar.worker.assembly import assemble, load_task, new_model, prepare_once, prepare_state
+from wellcar.worker.assembly import allowed_restarts, assemble, load_task, new_model, prepare_once, prepare_state
 from wellcar.worker.defaults import defaults_in_journal
 
 
@@ -56,7 +57,7 @@ def open_session(
     attach(journal, lambda: heartbeat.step)
     task, world = _start_rank(heartbeat, job, load)
     store = job_store(job.folders.checkpoints, job.identity)
-    restarts = restartable and task.settings.wellcar_restarts > 0
+    restarts = restartable and allowed_restarts(task.settings) > 0
     rewinds = task.settings.wellcar_on_divergence == "rewind"
     local = local_checkpoints(job.scratch) / job.identity.fingerprint if restarts or rewinds else None
     checkpoints = None if dry else Checkpoints(store, task.settings.keep_checkpoints, local)
@@ -79,13 +80,17 @@ def run_session(
             journal.artifact(journal.path.with_name(name))
 
     def export(result: Result) -> None:
-        if folder:
-            export_model(session, folder, revise(result))
+        journal, place = session.io.journal, folder
+        if folder and result.diverged and holds_complete_model(folder):
+            console.say(f"The complete model in {folder} stays.")
+            place = journal.path.with_name("model-so-far") if journal else None
+        if place:
+            export_model(session, place, revise(result))
             if not result.complete:
-                console.say(f"The model so far is in {folder}, marked incomplete.")
+                console.say(f"The model so far is in {place}, marked incomplete.")
         note("metrics.json", json.dumps(result.metrics, indent=1) + "\n")
-        if folder and session.io.journal:
-            session.io.journal.artifact(folder, "model")
+        if place and journal:
+            journal.artifact(place, "model")
         saving.finish()
 
     note("model_summary.txt", summarize(session.state.model))

@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 LOCAL_KEPT = 2
 # With a sound local checkpoint at hand, this is how long a silent store is waited for: to list, and to read.
 LISTING_SECONDS, _READING_SECONDS = 5, 120
+_LOOKING_BACK_SECONDS = 120
 
 
 class _Damaged(Exception):
@@ -63,7 +64,12 @@ class Checkpoints:
             self._count(checkpoint_names(local.store))
         if found:
             return self._unless_the_store_has_newer(found, before).state
-        found = self._find(self._count(checkpoint_names(self.store)), before)
+        if before is not None:
+            # A job that goes back has other ways, so a silent store must not hold it.
+            names = Call(lambda: checkpoint_names(self.store)).result(self.store.location, _LOOKING_BACK_SECONDS)
+        else:
+            names = checkpoint_names(self.store)
+        found = self._find(self._count(names), before)
         if not found and self._damaged and before is None:
             console.warn("No checkpoint of this job is sound, so it starts over.")
         return found.state if found else None

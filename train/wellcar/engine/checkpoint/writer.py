@@ -31,6 +31,8 @@ RETRY_SECONDS = 15.0
 # A save that is due by step waits this long for a store that shows no progress with the last one.
 _BRIEF_SECONDS = 2.0
 _SILENT_SECONDS = 10.0
+# A call to a mount may never return, though the mount works again.
+_ABANDON_SECONDS = 600.0
 # A mount shows no progress while it takes a file, so it is given time at this speed, in bytes a second.
 _SLOWEST_STORE = 10e6
 _USUAL_DISK = 500e6
@@ -190,6 +192,8 @@ class Writer:
             silent = has_waited or call.silence() > _SILENT_SECONDS + storing.size / _SLOWEST_STORE
             if silent and not self.problem:
                 self._fail(storing, unanswered(self._places.store.location, time.monotonic() - call.began))
+            if not storing.from_memory and call.silence() > _ABANDON_SECONDS + storing.size / _SLOWEST_STORE:
+                self._storing, self._owed = None, True
             return
         self._storing = None
         try:

@@ -18,6 +18,8 @@ STOP, SIGNALLED = "stop", "signalled"
 SAVED, ENDED, WEIGHTS = "saved", "ended", "weights"
 # Also from a trainer: the step of its newest checkpoint that outlives the job; why the job must fail for lack of one.
 STORED, UNSTORED = "stored", "unstored"
+# The number of the training under way; that it has come to its end.
+TRAINING, FINISHED = "training", "finished"
 
 
 @dataclass(frozen=True, kw_only=True)

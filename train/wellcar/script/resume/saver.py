@@ -23,7 +23,7 @@ from wellcar.script.resume.digests import checksum
 from wellcar.script.resume.files import Files
 from wellcar.script.resume.joining import loading
 from wellcar.script.resume.packing import Packed, deal_out, pack, set_aside, unpack
-from wellcar.script.resume.plan import SAVED, STOP, STORED, UNSTORED, Mailbox, Plan
+from wellcar.script.resume.plan import FINISHED, SAVED, STOP, STORED, UNSTORED, Mailbox, Plan
 from wellcar.script.resume.position import Position
 from wellcar.script.resume.slots import choose_slot, close_slot, local_slot
 from wellcar.storage.background import Call
@@ -180,6 +180,7 @@ class Saver:
         """An ended training is only ever resumed from its last checkpoint."""
         self.wait()
         if checkpoints := self._checkpointer.checkpoints:
+            self._mailbox.post(FINISHED, "yes")
             patience = 0 if self._writer.problem else LISTING_SECONDS
             close_slot(self._plan, checkpoints.store, patience)
             Call(checkpoints.keep_only_the_newest).wait(patience)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from wellcar.base import console
 from wellcar.engine import randomness
 from wellcar.engine.checkpoint.format import LISTING_SECONDS, read_state, write_state
-from wellcar.script.resume.plan import Mailbox, Plan
+from wellcar.script.resume.plan import FINISHED, SAVED, TRAINING, Mailbox, Plan
 from wellcar.storage.background import Call
 from wellcar.storage.checkpoint_folder import (
     FIRST_RANDOM_STATE,
@@ -71,7 +71,11 @@ def close_slot(plan: Plan, slot: Store, patience: float = LISTING_SECONDS) -> No
 def _choose_slot(plan: Plan, kind: str, start: str) -> str | None:
     mailbox, name = Mailbox(plan.mailbox), training_folder(kind, start)
     # Its number among the script's trainings, which changes if the script skips one.
-    under_way = f"under way as number {mailbox.count('trainings')}"
+    number = mailbox.count("trainings")
+    under_way = f"under way as number {number}"
+    mailbox.post(SAVED)
+    mailbox.post(TRAINING, str(number))
+    mailbox.post(FINISHED)
     slots, patience = _survey_both(plan)
     own = slots.get(name, _Slot())
     if own.state == _TWINS or mailbox.count(name):
