@@ -188,7 +188,7 @@ def test_a_stray_quote_far_down_is_refused_with_its_line(read):
         ('[{"\\udc00": null}]', "no rows"),
         ('{"a": 1}\n{"a": 2,}\n', "line 2: not valid JSON"),
         ('{"a":' * 100_000, "nested too deeply"),
-        (gzip.compress(CLEAN.encode() * 99)[:-20], "cut short"),
+        (gzip.compress(CLEAN.encode() * 99, mtime=0)[:-20], "cut short"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\x02\x03" + bytes(range(256)), "not a table"),
         (b"\xd0\xcf\x11\xe0", "Save it as xlsx"),
         (b"PK\x03\x04junk", "damaged"),
@@ -314,7 +314,7 @@ def test_every_row_of_a_request_is_kept():
     [
         (b"1,2", "4 columns, or 3 without"),
         (b"", "no rows"),
-        (gzip.compress(b"1,2,3"), "compressed"),
+        (gzip.compress(b"1,2,3", mtime=0), "compressed"),
         (bz2.compress(b"1,2,3", 1), "compressed"),
         (b'[{"a":1},2]', "row 2"),
     ],
