@@ -165,6 +165,15 @@ def test_both_commands_in_the_message_go_on_from_the_checkpoint(tmp_path, monkey
     assert "Training skipped steps 10 to 11." in (first / "report.html").read_text()
 
 
+def test_the_advised_command_finds_the_checkpoints_after_latest_has_moved(tmp_path):
+    words = jobs.command(**toy_job(tmp_path) | {"task": TASK, "too_fast_at": 11, "checkpoint_every": 4})[2:]
+    jobs.wellcar(*words, cwd=tmp_path, expect=1)
+    lower, _ = advised_flags(tmp_path / "outputs" / "latest" / "failure")
+    log = jobs.wellcar(*words, *lower, cwd=tmp_path).stderr
+    assert "Resumed from the checkpoint at step 8" in log
+    assert "outputs/latest/checkpoints" not in log
+
+
 # One rank is held up, so that it reads its losses before the other does.
 LATE = {"TRAP": "load:14:busy", "TRAP_SECONDS": "0.6", "TRAP_RANK": "1"}
 

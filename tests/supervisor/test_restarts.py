@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -43,7 +44,7 @@ def test_a_kill_a_dead_data_worker_and_a_freeze_cost_nothing_while_the_job_gets_
     log = wellcar(cwd=tmp_path, env=traps, output_dir="out", **job).stderr
     assert_undisturbed(tmp_path / "out", undisturbed.output)
     causes = [start["restart"] for start in starts(tmp_path / "out")[1:]]
-    assert ["SIGKILL" in causes[0], "DataLoader worker" in causes[1], "No progress" in causes[2]] == [True] * 3
+    assert ["SIGKILL" in causes[0], "DataLoader worker" in causes[1], "is frozen at step" in causes[2]] == [True] * 3
     assert statuses(tmp_path / "out") == ["finished"]
     assert log.count("preparing") == 1
 
@@ -219,6 +220,13 @@ def test_a_later_training_is_progress_and_what_follows_the_last_is_not_repeated(
         "run", "--trackers=none", "--checkpoint_every=1", "--", "python", "folds.py", cwd=tmp_path, expect=1
     )
     assert (result.stdout.count("published"), result.stderr.count("restart 1 of 3")) == (1, 2)
+
+
+def test_a_rank_that_is_killed_under_torchrun_is_named_and_the_script_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULTS", "step:5:SIGKILL")
+    log = resuming.attempt(tmp_path, resuming.script_command("own_loop", ranks=2), checkpoint_every=2)
+    assert re.search(r"Warning: Local rank 0 of \S+ was killed by SIGKILL", log)
+    assert "Resuming" in log
 
 
 def test_a_stop_whose_checkpoint_is_whole_exits_143_whatever_the_export_does(undisturbed, tmp_path):

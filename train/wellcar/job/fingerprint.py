@@ -43,7 +43,8 @@ class Identity:
         """How this job differs from the one that `to_json` stored."""
         mine, other = json.loads(self.to_json()), json.loads(stored)
         found = [
-            f"{name} is {mine['settings'].get(name, 'not given')} (was {other['settings'].get(name, 'not given')})"
+            f"{name.removeprefix('wellcar_')} is {mine['settings'].get(name, 'not given')} "
+            f"(was {other['settings'].get(name, 'not given')})"
             for name in _unequal(mine["settings"], other["settings"])
         ]
         found += [f"{name} differs" for name in _unequal(self.withheld, other.get("withheld", {}))]

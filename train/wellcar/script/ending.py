@@ -20,6 +20,7 @@ from wellcar.supervisor.outcome import (
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 # A launcher's report of its child's failure, and what Python prints of errors that end nothing.
 _NOT_THE_CAUSE = re.compile(r"ChildFailedError|CalledProcessError|KeyboardInterrupt")
+_KILLED_RANK = re.compile(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)")  # torchrun names the first to end.
 _HARMLESS_AFTER = ("Exception ignored", "Exception in thread")
 # An exception's message may have several lines. These are none of them: torch's own log, or the next traceback.
 _AFTER_A_MESSAGE = re.compile(r"$|\[?[EWI]\d{3,4} \d\d:|Traceback \(most recent")
@@ -52,6 +53,10 @@ def explain_ending(ending: Ending) -> Outcome:
     last = next((line.strip() for line in reversed(lines) if line.strip()), "")[:CAUSE_CHARACTERS]
     if ending.returncode < 0:
         message = describe_signal(ending.who, -ending.returncode, details, ending.oom_kills)
+    elif killed := _KILLED_RANK.search(details):
+        # The other ranks' errors are only its echoes.
+        who = f"Local rank {killed[2]} of {ending.who}"
+        return Outcome(code, describe_signal(who, int(killed[1]), details, ending.oom_kills), details, shown=True)
     elif error and code == 1:
         message = f"{error[0]}{error[1]}" + ("" if ending.who in error[1] else f" [{ending.who}]")
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 from wellcar.base.errors import UserError
 from wellcar.job.fingerprint import Identity
 from wellcar.job.job import Job
-from wellcar.staging.place import place_job
+from wellcar.staging.place import past_latest, place_job
 from wellcar.staging.request import Request
 from wellcar.storage.checkpoint_folder import checkpoint_names, has_begun, job_store, stored_events, stored_identity
 from wellcar.storage.store import FolderStore, Store, open_store
@@ -27,7 +27,9 @@ def from_fingerprint(request: Request, job: Job, fingerprint: str) -> Job:
         return job
     runs = job.folders.runs
     stores = [open_store(job.folders.checkpoints).child(fingerprint)]
-    stores += [FolderStore(str(path)) for path in (runs.glob(f"*/checkpoints/{fingerprint}") if runs else ())]
+    stores += [
+        FolderStore(str(past_latest(path))) for path in (runs.glob(f"*/checkpoints/{fingerprint}") if runs else ())
+    ]
     if not (store := next(filter(_divergence, stores), None)):
         own = job_store(job.folders.checkpoints, job.identity)
         if not request.settings.fresh and stored_events(own, ["begin"]) and checkpoint_names(own):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wellcar.base import console
+from wellcar.base.errors import UserError
 from wellcar.job.fingerprint import Identity
 from wellcar.journal.events import Event
 from wellcar.storage.store import FolderStore, Store, open_store, read_bytes, write_bytes
@@ -106,7 +107,8 @@ def copy_checkpoints(earlier: Store, store: Store) -> None:
     if whole_checkpoints(store):
         return
     console.say(f"Copying this job's checkpoints from {earlier.location}.")
-    whole = whole_checkpoints(earlier)
+    if not (whole := whole_checkpoints(earlier)):
+        raise UserError(f"resume_from: {earlier.location} holds no whole checkpoint to go on from.")
     for name in [*(one.data for one in whole), *(one.manifest for one in whole)]:
         with earlier.read(name) as source:
             store.copy(source, name)

@@ -25,7 +25,7 @@ class Restarts:
         self._faults: list[Outcome] = []
         """Those since the job last got further."""
         self._furthest: tuple[int, ...] | None = None
-        self._prepared = self._stepped = False
+        self._prepared = self._stepped = self._recovering = False
 
     def run(self, on_restart: Callable[[str], None]) -> Outcome:
         """`on_restart` is told the cause. Raises Interrupted if a stop comes while no worker runs."""
@@ -36,7 +36,7 @@ class Restarts:
             attempt = run_workers(self._program, self._hosts, self._deadline, self._scratch, self._watch, count)
             if ending := self._ending(attempt):
                 return ending
-            fault, count = attempt.outcome, count + 1
+            fault, count, self._recovering = attempt.outcome, count + 1, True
             self._clock.fault()
             report_fault(fault)
             attempt.wait_until_gone(lambda: not self._deadline.signal)
@@ -44,11 +44,14 @@ class Restarts:
             self._hosts.start_again(fault.message)
             if failure := gather(self._program, self._hosts, self._deadline):
                 return self._without_peer(failure)
-            console.say(f"Starting again: restart {len(self._faults)} of {self._limit} without getting further.")
+            tally = f": restart {len(self._faults)} of {self._limit} without getting further"
+            console.say(f"Starting again{tally if self._hosts.cluster.is_main else ', with all hosts'}.", any_rank=True)
             on_restart(fault.message)
 
     def _watch(self, first: Worker, progressed: bool) -> None:
-        self._clock.see(first.phase, first.step, progressed)
+        # A script that has been started again is still recovering until its trainer is back.
+        self._recovering = self._recovering and self._program.policy.progress(first.step) is None
+        self._clock.see(Phase.STARTING if self._recovering else first.phase, first.step, progressed)
 
     def _ending(self, attempt: Attempt) -> Outcome | None:
         """None if the workers are to start again."""

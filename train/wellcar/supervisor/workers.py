@@ -62,7 +62,7 @@ class Worker:
 
     def where(self) -> str:
         _, step, phase = self.heartbeat.read()
-        return f"at step {step} ({phase.name.lower().replace('_', ' ')})"
+        return f"{'frozen ' * self._is_frozen()}at step {step} ({phase.name.lower().replace('_', ' ')})"
 
     def outcome(self) -> Outcome | None:
         """None while it runs. A result that it has left counts, even if the interpreter then fails to exit cleanly."""
@@ -104,6 +104,11 @@ class Worker:
 
     def is_gone(self) -> bool:
         return self._process.poll() is not None
+
+    def _is_frozen(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return not self.is_gone() and psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def _stack(self) -> str:
         with contextlib.suppress(OSError):

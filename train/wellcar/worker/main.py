@@ -46,6 +46,7 @@ def main(descriptor: int, folder: Path) -> None:
         if not runs_script and (dist := sys.modules["torch.distributed"]).is_initialized():
             dist.destroy_process_group()
     except BaseException as error:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises wherever it is when a data worker dies.
         outcome = explain(error, folders)
     heartbeat.leave(dataclasses.asdict(outcome))
     if outcome.code:
