@@ -75,7 +75,6 @@ def assemble(
 ) -> Session:
     """Only rank 0 has the `checkpoint`. Each stage is seeded, so that none depends on whether another ran."""
     seed = task.settings.seed
-    io.heartbeat.allow_restarts(allowed_restarts(task.settings))
     io.heartbeat.beat(Phase.PREPARING_DATA)
     state = checkpoint and checkpoint["task"]
     if world.is_main and not checkpoint:
@@ -118,12 +117,6 @@ def assemble(
             batches.micro_batch_size = min(batches.micro_batch_size, agreed)
     keep_freed_memory()  # Not sooner, or it would keep what reading the data has freed.
     return session
-
-
-def allowed_restarts(settings: Settings) -> int:
-    """A task that has a setting of that name gets ours only as `wellcar_restarts`."""
-    taken = "restarts" in type(settings).model_fields and "wellcar_restarts" not in settings.model_fields_set
-    return 0 if taken else settings.wellcar_restarts
 
 
 def _place(

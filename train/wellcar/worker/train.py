@@ -27,6 +27,7 @@ from wellcar.journal.events import FILE_NAME
 from wellcar.journal.writer import Journal
 from wellcar.model.replace import holds_complete_model
 from wellcar.model.write import write_model
+from wellcar.settings.schema import Settings
 from wellcar.storage.background import reason
 from wellcar.storage.checkpoint_folder import job_store, local_checkpoints
 from wellcar.storage.store import open_store
@@ -34,7 +35,7 @@ from wellcar.supervisor import nccl_log
 from wellcar.supervisor.outcome import Outcome, stopped_by
 from wellcar.supervisor.supervise import SAVING_SECONDS
 from wellcar.tracking.user_log import attach
-from wellcar.worker.assembly import allowed_restarts, assemble, load_task, new_model, prepare_once, prepare_state
+from wellcar.worker.assembly import assemble, load_task, new_model, prepare_once, prepare_state
 from wellcar.worker.defaults import defaults_in_journal
 
 
@@ -57,7 +58,7 @@ def open_session(
     attach(journal, lambda: heartbeat.step)
     task, world = _start_rank(heartbeat, job, load)
     store = job_store(job.folders.checkpoints, job.identity)
-    restarts = restartable and allowed_restarts(task.settings) > 0
+    restarts = restartable and _allowed_restarts(task.settings) > 0
     rewinds = task.settings.wellcar_on_divergence == "rewind"
     local = local_checkpoints(job.scratch) / job.identity.fingerprint if restarts or rewinds else None
     checkpoints = None if dry else Checkpoints(store, task.settings.keep_checkpoints, local)
@@ -135,6 +136,7 @@ def _start_rank(heartbeat: Heartbeat, job: Job, load: Callable[[Job], Task]) -> 
         _check_enough_gpus(job)
         choose_device(job.settings.device)  # Or what a task's file puts on a GPU would land on GPU 0, on every rank.
     task = load(job)
+    heartbeat.allow_restarts(_allowed_restarts(task.settings))
     device = choose_device(job.settings.device)
     if device.type == "cpu" and several:
         wake_gently()
@@ -148,6 +150,12 @@ def _start_rank(heartbeat: Heartbeat, job: Job, load: Callable[[Job], Task]) -> 
             console.say(nccl_log.describe_transport(log))
     heartbeat.beat(Phase.PREPARING_DATA)
     return task, world
+
+
+def _allowed_restarts(settings: Settings) -> int:
+    """A task that has a setting of that name gets ours only as `wellcar_restarts`."""
+    taken = "restarts" in type(settings).model_fields and "wellcar_restarts" not in settings.model_fields_set
+    return 0 if taken else settings.wellcar_restarts
 
 
 def _check_enough_gpus(job: Job) -> None:
