@@ -14,9 +14,11 @@ from wellcar.base.errors import UserError
 from wellcar.base.machine import cpu_count
 from wellcar.engine import randomness
 from wellcar.engine.batches.arrays import Arrays
+from wellcar.engine.batches.tensors import is_plain_tensors, take_rows
 from wellcar.engine.batches.transfer import Transfer, fitting_workers
 from wellcar.engine.distributed.world import World
 from wellcar.engine.nests import count_bytes
+from wellcar.engine.task import Task
 from wellcar.settings.schema import Settings
 
 # How many samples are loaded in search of the largest, and after how many of one size the search ends.
@@ -219,6 +221,8 @@ class _Fetch:
     def _load(self, indices: list[int]) -> Any:
         if isinstance(self.dataset, Arrays):
             return self.dataset.take(torch.tensor(indices))
+        if getattr(self.collate, "__func__", None) is Task.collate and is_plain_tensors(self.dataset):
+            return take_rows(self.dataset, indices)
         if many := getattr(self.dataset, "__getitems__", None):
             return self.collate(many(indices))
         return self.collate([self.dataset[index] for index in indices])

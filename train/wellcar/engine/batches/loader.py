@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from wellcar.base.errors import UserError
 from wellcar.engine import randomness, shortcuts
 from wellcar.engine.batches.dataset import MicroBatch, RankBatch
+from wellcar.engine.batches.tensors import is_plain_tensors, take_rows
 from wellcar.engine.batches.transfer import Transfer, fitting_workers
 from wellcar.engine.distributed.world import World
 from wellcar.engine.nests import map_tensors, tensors_in
@@ -141,17 +142,14 @@ def first_samples(loader: Any, count: int) -> list[Any]:
 
 
 def _iterate(loader: Any) -> Iterator[Any]:
-    plain = (
-        type(loader) is DataLoader and type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
-    )
+    plain = type(loader) is DataLoader and is_plain_tensors(loader.dataset) and loader.collate_fn is default_collate
     if not (plain and shortcuts.ENABLED) or loader.num_workers or loader.batch_sampler is None:
         return iter(loader)
     # One index operation makes each batch. A DataLoader draws a seed for its workers before its sampler runs, so
     # this draws one too, and the random numbers that follow are the same.
     indices = iter(loader.batch_sampler)
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-    tensors = loader.dataset.tensors
-    batches = ([tensor[rows] for tensor in tensors] for rows in map(torch.as_tensor, indices))
+    batches = (take_rows(loader.dataset, rows) for rows in indices)
     if loader.pin_memory and torch.cuda.is_available():
         return ([tensor.pin_memory() for tensor in batch] for batch in batches)
     return batches
