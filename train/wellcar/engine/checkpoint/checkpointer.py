@@ -192,5 +192,6 @@ class Snapshot:
 def check_finite(weights: Mapping[str, Any], parameters: Collection[str], step: int) -> None:
     """A finite loss can still give a gradient that is not. Buffers are exempt: masks hold infinities."""
     for name in parameters:
-        if name in weights and not torch.isfinite(weights[name]).all():
+        # A sum is much the quicker. It can overflow, so a second look decides.
+        if name in weights and not (weights[name].sum().isfinite() or weights[name].isfinite().all()):
             raise Diverged(f"The weights in {name} are NaN or infinite at step {step}, so they were not saved.")
