@@ -92,6 +92,16 @@ def test_local_saves_stay_out_of_the_store_and_change_no_weight(build, train, of
     assert_same_weights(resumed.run(lambda result: None).weights, expected.weights)
 
 
+def test_a_local_save_takes_the_older_one_s_room_and_leaves_the_newer_whole(build, often, tmp_path, monkeypatch):
+    session, meanwhile, write = build(), [], format.write_state
+    monkeypatch.setattr(
+        format, "write_state", lambda *args: meanwhile.append(steps(tmp_path / "local")) or write(*args)
+    )
+    for _ in range(4):
+        step_and_wait(session)
+    assert (meanwhile, steps(tmp_path / "local")) == ([[], [1], [2], [3]], [3, 4])
+
+
 def test_a_local_save_waits_a_hundred_times_its_cost_and_at_least_five_seconds(places):
     for paused, wait in ((0, 5), (2, 200)):
         saves = writer.Writer(places(), on_gpu=False)

@@ -251,6 +251,8 @@ class Writer:
         if not (local := places.local):
             return False
         try:
+            # The new one takes the older one's room, on the disk and in the page cache, where fresh pages are dear.
+            local.keep_only_the_newest()
             if (spare := spare_copies(Path(local.store.location), size, places.store, places.keep)) > 0:
                 local.put(name, state)
                 self.written_step = name.step
