@@ -11,7 +11,9 @@ from wellcar.engine.distributed.world import World
 
 CPU = World(torch.device("cpu"))
 IMAGES = torch.arange(10 * 5 * 4 * 3.0).view(10, 5, 4, 3).permute(0, 3, 1, 2)
-TENSORS = TensorDataset(IMAGES, torch.arange(10), torch.arange(30.0).view(10, 3)[:, :2], torch.arange(10) > 4)
+GREY = torch.arange(10 * 5 * 4.0).view(10, 5, 4, 1).permute(0, 3, 1, 2)
+COLUMNS = torch.arange(30.0).view(3, 10).T
+TENSORS = TensorDataset(IMAGES, torch.arange(10), GREY, COLUMNS, COLUMNS[:, :2], torch.arange(10) > 4)
 
 
 class Doubled(TensorDataset):
@@ -34,6 +36,8 @@ OWN = {
     "subset of one": Subset(Doubled(*TENSORS.tensors), [4, 1, 7]),
     "own subset": Backwards(TENSORS, [4, 1, 7]),
     "indices that add an axis": Subset(TensorDataset(torch.arange(10)), (torch.arange(10) > 4).nonzero()),
+    "video": TensorDataset(torch.arange(10 * 2 * 5 * 4 * 3.0).view(10, 2, 5, 4, 3).permute(0, 1, 4, 2, 3)),
+    "nested tensor": TensorDataset(torch.nested.nested_tensor(list(COLUMNS), layout=torch.jagged)),
 }
 
 

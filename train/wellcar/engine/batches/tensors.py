@@ -12,12 +12,14 @@ def is_plain_tensors(dataset: Any) -> bool:
     if type(dataset) is Subset:
         numbers = isinstance(dataset.indices, list | range) and all(type(one) is int for one in dataset.indices[:1])
         return numbers and is_plain_tensors(dataset.dataset)
-    return type(dataset) is TensorDataset
+    # torch joins samples of four axes or more in a layout that depends on their own.
+    return type(dataset) is TensorDataset and all(one.dim() <= 4 and not one.is_nested for one in dataset.tensors)
 
 
 def take_rows(dataset: Any, indices: Sequence[int]) -> list[torch.Tensor]:
     if type(dataset) is Subset:
         return take_rows(dataset.dataset, [dataset.indices[index] for index in indices])
     rows = torch.as_tensor(indices)
-    # Indexing keeps the layout of a permuted tensor, on which a model's `view` would fail.
-    return [tensor[rows].contiguous() for tensor in dataset.tensors]
+    # Indexing keeps the layout of a permuted tensor, on which a model's `view` would fail. So does
+    # `contiguous`, for an image of one channel.
+    return [tensor[rows].flatten().view(len(rows), *tensor.shape[1:]) for tensor in dataset.tensors]
