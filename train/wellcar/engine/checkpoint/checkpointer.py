@@ -192,6 +192,11 @@ class Snapshot:
 def check_finite(weights: Mapping[str, Any], parameters: Collection[str], step: int) -> None:
     """A finite loss can still give a gradient that is not. Buffers are exempt: masks hold infinities."""
     for name in parameters:
-        # A sum is much the quicker. It can overflow, so a second look decides.
-        if name in weights and not (weights[name].sum().isfinite() or weights[name].isfinite().all()):
+        if name in weights and not _is_finite(weights[name]):
             raise Diverged(f"The weights in {name} are NaN or infinite at step {step}, so they were not saved.")
+
+
+def _is_finite(weight: torch.Tensor) -> bool:
+    # A sum is much the quicker, for the types that have one. It can overflow, so a second look decides.
+    has_sum = weight.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+    return bool((has_sum and weight.sum().isfinite()) or weight.isfinite().all())
