@@ -102,6 +102,35 @@ def test_a_local_save_takes_the_older_one_s_room_and_leaves_the_newer_whole(buil
     assert (meanwhile, steps(tmp_path / "local")) == ([[], [1], [2], [3]], [3, 4])
 
 
+def save(saves, step, for_store=False):
+    saves.is_local_only = not for_store
+    saves.start(step, {"step": step}, lambda: None, 0)
+    return saves.wait()
+
+
+def test_the_local_checkpoint_that_a_job_went_back_to_outlasts_a_save_that_fails(places, monkeypatch):
+    checkpoints = places()
+    saves = writer.Writer(checkpoints, on_gpu=False)
+    for step in (10, 20):
+        save(saves, step)
+    assert checkpoints.newest(before=20)["step"] == 10
+    monkeypatch.setattr(format, "write_state", lambda *args: broken())
+    save(saves, 15)
+    assert places().newest(before=20)["step"] == 10
+
+
+@pytest.mark.parametrize("for_store", [True, False])
+def test_a_restart_s_first_save_is_the_newest_though_the_store_was_ahead(places, for_store):
+    earlier = places()
+    earlier.local.put(earlier.next_name(10), {"step": 10})
+    for step in (20, 30):
+        earlier.write(step, {"step": step})
+    checkpoints = places()
+    assert checkpoints.newest()["step"] == 30
+    assert save(writer.Writer(checkpoints, on_gpu=False), 40, for_store)
+    assert places().newest()["step"] == 40
+
+
 def test_a_local_save_waits_a_hundred_times_its_cost_and_at_least_five_seconds(places):
     for paused, wait in ((0, 5), (2, 200)):
         saves = writer.Writer(places(), on_gpu=False)

@@ -53,6 +53,7 @@ class Checkpoints:
         """Whether `newest` has found a local checkpoint that the store lacks."""
         self._serial = 0
         self._damaged: set[CheckpointName] = set()
+        self._last_read: CheckpointName | None = None
         self._warned = False
 
     def newest(self, before: int | None = None) -> dict[str, Any] | None:
@@ -84,7 +85,7 @@ class Checkpoints:
     def put(self, name: CheckpointName, source: Mapping[str, Any] | Written) -> str:
         """Returns the new file's name. Older checkpoints are deleted only once this one is whole."""
         names = checkpoint_names(self.store)
-        if names and names[-1].serial > self._serial:
+        if names and names[-1].serial > max(self._serial, name.serial):
             # The store could not be read at the start, or another copy of the job writes to it.
             self._count(names)
             name = self.next_name(name.step)
@@ -114,6 +115,10 @@ class Checkpoints:
             self.local.keep_only_the_newest()
         self._delete(self._sound()[:-1])
 
+    def make_room(self) -> None:
+        """For the next one. The newest stays, and so does one that the job may have gone back to."""
+        self._delete([name for name in self._sound()[:-1] if name != self._last_read])
+
     def delete_all(self) -> None:
         self._delete(checkpoint_names(self.store))
 
@@ -129,7 +134,8 @@ class Checkpoints:
             if before is not None and name.step >= before:
                 continue
             try:
-                return _Found(name, self._read(name))
+                found, self._last_read = _Found(name, self._read(name)), name
+                return found
             except _Damaged as cause:
                 self._damaged.add(name)
                 console.warn(f"Checkpoint {name} in {self.store.location} is damaged, and passed over: {cause}.")

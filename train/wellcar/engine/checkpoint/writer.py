@@ -252,7 +252,7 @@ class Writer:
             return False
         try:
             # The new one takes the older one's room, on the disk and in the page cache, where fresh pages are dear.
-            local.keep_only_the_newest()
+            local.make_room()
             if (spare := spare_copies(Path(local.store.location), size, places.store, places.keep)) > 0:
                 local.put(name, state)
                 self.written_step = name.step
