@@ -74,9 +74,12 @@ def explain(error: BaseException, folders: Sequence[Path] = ()) -> Outcome:
     if "Expected to mark a variable ready only once" in text:
         advice = "A reentrant checkpoint must be in use from the first step. Pass use_reentrant=False to it"
         return Outcome(1, f"{advice}. {message}", details, lasting=True)
-    place = users_place(
-        [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(error.__traceback__)[::-1]]
-    )
+    frames = traceback.extract_tb(error.__traceback__)[::-1]
+    link_lost = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
+    if link_lost and any(frame.name == "rebuild_storage_fd" for frame in frames):
+        # torch fetches a tensor's memory from the process that sent it, and may get here before it sees that one die.
+        return Outcome(1, f"A DataLoader worker died while it handed over a batch. {message}", details)
+    place = users_place([(frame.filename, frame.lineno, frame.name) for frame in frames])
     echo = isinstance(error, RuntimeError) and bool(LOST_PEER.search(f"{name} {text}"))
     return Outcome(
         1, message + place, details, secondary=echo, raised=not echo and "DataLoader worker (pid" not in text
