@@ -18,9 +18,9 @@ from wellcar.engine.device import is_out_of_memory
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.divergence import Rewinder
 from wellcar.engine.evaluate import Scores, evaluate, finite
-from wellcar.engine.optimizers import Schedule
 from wellcar.engine.reporter import Reporter
 from wellcar.engine.saving import Saving
+from wellcar.engine.schedule import Schedule
 from wellcar.engine.state import TrainingState
 from wellcar.engine.stop import Stopped, StopRequest
 
@@ -200,6 +200,7 @@ class Loop:
         for slow in state.stepper.pace.stepped():
             self.reporter.note("slow_rank", step=state.step + 1, **slow)
         self._advance()
+        state.stepped()
         state.meter.add(state.step, loss, count, batch.samples, batch.tokens, state.stepper.readings)
         self._warm = True
         for callback in state.callbacks:
@@ -288,7 +289,8 @@ class Loop:
         """Raises Stopped if asked to stop. Scoring changes nothing, so a resumed job does it again."""
         # The first batch may compile again, now for evaluation mode.
         self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
-        return evaluate(self.state.parallel, batches, prefix, self.heartbeat, lambda: self.stop.signal > 0)
+        with self.state.scored_weights():
+            return evaluate(self.state.parallel, batches, prefix, self.heartbeat, lambda: self.stop.signal > 0)
 
     def _peak_memory(self) -> dict[str, float]:
         world = self.state.world

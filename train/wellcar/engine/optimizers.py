@@ -1,12 +1,13 @@
-"""The optimizer that the settings describe, and the schedule of its learning rate."""
+"""The optimizer that the settings describe, or those of a task."""
 
-import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from wellcar.base.errors import UserError
+from wellcar.engine.task import Task
 from wellcar.settings.schema import Settings
 
 # Each one's class, and the devices on which torch has it fused.
@@ -17,6 +18,15 @@ _OPTIMIZERS = {
     "adagrad": ("Adagrad", ("cpu",)),
     "rmsprop": ("RMSprop", ()),
 }
+
+
+def task_optimizers(task: Task, model: nn.Module) -> dict[str, torch.optim.Optimizer]:
+    """By name. A lone one has the empty name."""
+    return {"": task.optimizer(model) or build_optimizer(model, task.settings)}
+
+
+def param_groups(optimizers: Mapping[str, torch.optim.Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers.values() for group in optimizer.param_groups]
 
 
 def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
@@ -50,33 +60,3 @@ def fit_state(optimizer: torch.optim.Optimizer) -> None:
             alike = type(value) is torch.Tensor and value.shape == parameter.shape and not value.is_sparse
             if alike and value.stride() != parameter.stride():
                 state[name] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
-
-
-class Schedule:
-    """The rate follows from the step and the total alone, so a job that resumes with more epochs is reshaped."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer, settings: Settings, total: int | None) -> None:
-        self._optimizer, self._shape = optimizer, settings.schedule
-        self.active = settings.schedule != "constant" or settings.warmup > 0
-        if total is None and (settings.schedule != "constant" or 0 < settings.warmup < 1):
-            raise UserError("This schedule needs the number of steps, and the loader has no length. Set max_steps.")
-        self._total = total or 0
-        self._warmup = math.ceil(settings.warmup * self._total if settings.warmup < 1 else settings.warmup)
-        self.peaks = [float(group["lr"]) for group in optimizer.param_groups]
-
-    def factor(self, step: int) -> float:
-        """For the step that follows `step` finished ones. It is never zero, which would waste the step."""
-        if step < self._warmup:
-            return (step + 1) / self._warmup
-        if self._shape == "constant":
-            return 1.0
-        done = (step - self._warmup) / max(1, self._total - self._warmup)
-        return 1 - done if self._shape == "linear" else (1 + math.cos(math.pi * done)) / 2
-
-    def apply(self, step: int) -> None:
-        if self.active:
-            self.scale(self.factor(step))
-
-    def scale(self, factor: float) -> None:
-        for group, peak in zip(self._optimizer.param_groups, self.peaks, strict=False):
-            group["lr"] = peak * factor

@@ -25,9 +25,9 @@ from wellcar.engine.divergence import Rewinder, advise, describe_skips, sound_ch
 from wellcar.engine.evaluate import finite, has_chart
 from wellcar.engine.loop import Length, Loop, describe_epochs
 from wellcar.engine.meter import Meter
-from wellcar.engine.optimizers import Schedule
 from wellcar.engine.reporter import Progress, Reporter, count_parameters, describe_scores
 from wellcar.engine.saving import Saving
+from wellcar.engine.schedule import Schedule
 from wellcar.engine.state import TrainingState
 from wellcar.engine.step import Stepper, compile_model
 from wellcar.engine.stop import Stopped, StopRequest
@@ -59,7 +59,7 @@ class Session:
     def __init__(
         self,
         parallel: Parallel,
-        optimizer: torch.optim.Optimizer,
+        optimizers: Mapping[str, torch.optim.Optimizer],
         sets: Mapping[str, Batches],
         callbacks: Sequence[Callback],
         io: RunIO,
@@ -88,9 +88,9 @@ class Session:
         log_every, checkpoint_every = world.broadcast((settings.log_every, settings.checkpoint_every))
         self.io = io
         self.state = TrainingState(
-            stepper=Stepper(parallel, optimizer, settings),
+            stepper=Stepper(parallel, optimizers, settings),
             batches=train,
-            meter=Meter(optimizer, log_every),
+            meter=Meter(optimizers[""], log_every),
             best=Best.of(settings, default),
             callbacks=callbacks,
             checkpoints=io.checkpoints,
@@ -104,7 +104,7 @@ class Session:
         self.loop = Loop(
             state=self.state,
             length=length,
-            schedule=Schedule(optimizer, settings, length.total_steps),
+            schedule=Schedule(optimizers, settings, length.total_steps),
             validation=validation,
             eval_every=settings.wellcar_eval_every,
             eval_on_start=settings.wellcar_eval_on_start,
@@ -266,6 +266,7 @@ class Session:
         best = self.state.best
         self.loop.heartbeat.beat(Phase.SAVING)
         if not (best.monitor and best.epoch):
+            self.state.load_last()
             return self.state.weights()
         self.state.load_best()
         if best.step is not None:

@@ -1,6 +1,7 @@
 """Everything that changes as a model trains, and so everything that a checkpoint holds."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ class TrainingState:
         self.stepper, self.batches, self.meter, self.best, self.callbacks = stepper, batches, meter, best, callbacks
         self.parallel, self.world = stepper.parallel, stepper.parallel.world
         self.model, self.optimizer, self.rank = self.parallel.model, stepper.optimizer, self.world.rank
+        self.optimizers = stepper.optimizers
         self._weights = Weights(self.parallel)
         self.step = 0
         self.scored_at = 0
@@ -97,6 +99,17 @@ class TrainingState:
     def load_weights_of(self, checkpoint: Checkpoint) -> None:
         """One of this run's."""
         self._weights.load(checkpoint.get("model"), Dealer(self.world, checkpoint.files))
+
+    def stepped(self) -> None:
+        """After each step that was not skipped, and before the callbacks."""
+
+    @contextlib.contextmanager
+    def scored_weights(self) -> Iterator[None]:
+        """Inside, the model holds the weights that are evaluated."""
+        yield
+
+    def load_last(self) -> None:
+        """When training is over and no best weights were kept, give the model those that are to be saved."""
 
     def load_best(self) -> None:
         self._weights.load(self.best.weights)

@@ -1,6 +1,7 @@
 """One optimizer step on one global batch. It never waits for the device, except once in an fp16 job."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ def weigh(loss: Loss, micro_batch: MicroBatch) -> tuple[torch.Tensor, torch.Tens
 
 
 class Stepper:
-    def __init__(self, parallel: Parallel, optimizer: torch.optim.Optimizer, settings: Settings) -> None:
+    def __init__(self, parallel: Parallel, optimizers: Mapping[str, torch.optim.Optimizer], settings: Settings) -> None:
+        self.optimizers, optimizer = optimizers, next(iter(optimizers.values()))
         self.parallel, self.optimizer, self._world = parallel, optimizer, parallel.world
         self.precision = parallel.precision
         self.scaler = torch.amp.GradScaler(self._world.device.type) if self.precision == "fp16" else None

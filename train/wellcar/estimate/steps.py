@@ -177,7 +177,7 @@ def take_steps(task: Task, datasets: Mapping[str, Any], place: Placement) -> Foo
         optimizer = task.optimizer(model) or build_optimizer(model, task.settings)
         if card:
             cuda.with_cuda_kernels(optimizer)
-        stepper, train = Stepper(parallel, optimizer, task.settings), sets["train"]
+        stepper, train = Stepper(parallel, {"": optimizer}, task.settings), sets["train"]
         if parallel.replicas:
             parallel.replicas.ddp.register_comm_hook(None, _unsent)
 

@@ -211,7 +211,7 @@ class Trainer:
             fit_state(optimizer)
         sets = {name: LoaderBatches(loader, settings, world) for name, loader in loaders.items()}
         callbacks = [*self._callbacks, *task.callbacks(), *(histogram_callbacks(settings, journal) if journal else ())]
-        session = Session(parallel, optimizer, sets, callbacks, io, keep_best=False)
+        session = Session(parallel, {"": optimizer}, sets, callbacks, io, keep_best=False)
         if io.checkpoints and (checkpoint := io.checkpoints.newest(world=world)):
             session.state.load_state_dict(checkpoint)
         return session

@@ -95,6 +95,9 @@ class RecipeSettings(Model):
     )
     warmup: float = Field(0.0, ge=0, description="Warm-up: a share of all steps if below 1, else a number of steps.")
     clip_norm: float = Field(0.0, ge=0, description="Clip gradients to this total norm. 0 turns clipping off.")
+    wellcar_ema_decay: float = Field(
+        0.0, ge=0, lt=1, description="Evaluate and save a moving average of the weights, with this decay. 0 keeps none."
+    )
     monitor: str | None = Field(
         None, description="The metric that picks the best epoch. Default: `val_loss`, or the task's choice."
     )

@@ -26,7 +26,7 @@ from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.probe import probe
 from wellcar.engine.distributed.sharding import gathered_type, is_sharded, untied_tables
 from wellcar.engine.distributed.world import World
-from wellcar.engine.optimizers import build_optimizer
+from wellcar.engine.optimizers import task_optimizers
 from wellcar.engine.session import RunIO, Session
 from wellcar.engine.task import Task, build_task
 from wellcar.job.job import Job
@@ -109,9 +109,9 @@ def assemble(
         parallel, _ = _place(task, model, sets["train"], world, io.heartbeat, load)
     if world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(world.device)
-    optimizer = task.optimizer(model) or build_optimizer(model, settings)
+    optimizers = task_optimizers(task, model)
     callbacks = [*task.callbacks(), *(histogram_callbacks(settings, io.journal) if io.journal else ())]
-    session = Session(parallel, optimizer, sets, callbacks, io, keep_best=True)
+    session = Session(parallel, optimizers, sets, callbacks, io, keep_best=True)
     session.state.defaults = defaults
     randomness.seed_all(randomness.derive(seed, "training", world.rank), world.device)
     if resumed:

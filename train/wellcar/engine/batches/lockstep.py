@@ -1,0 +1,32 @@
+"""Keep ranks in step when each loads a stream of its own, and none knows how long the others' are."""
+
+import torch
+import torch.distributed as dist
+
+from wellcar.engine.batches.dataset import MicroBatch, RankBatch
+from wellcar.engine.distributed.world import World
+
+
+def in_step(world: World, own: list[MicroBatch], limit: int, tokens: int = 0) -> RankBatch | None:
+    """This rank's share of the next batch, or None once every rank's stream has ended. Every rank must call this.
+
+    `own` is on the CPU, in micro-batches of at most `limit` samples, and is empty if this rank's stream has ended.
+    """
+    samples = sum(micro_batch.size for micro_batch in own)
+    if world.size == 1:
+        return RankBatch(own, samples, tokens) if own else None
+    table = torch.zeros(world.size, 4, dtype=torch.int64)
+    table[world.rank] = torch.tensor([len(own), limit, samples, tokens])
+    dist.all_reduce(table, group=world.control)
+    counts, limits, every_samples, every_tokens = table.T.tolist()
+    if not any(counts):
+        return None
+    filler = own[0].batch if own else None
+    if not all(counts):
+        # A batch of this rank's own would differ after a resume, and with it batch norm's statistics.
+        lent, lender = [filler], next(rank for rank, count in enumerate(counts) if count)
+        dist.broadcast_object_list(lent, lender, group=world.control)
+        filler = filler if own else lent[0]
+    # Ranks that meet inside the model have one limit, and must take equally many passes.
+    passes = max(counts) if len(set(limits)) == 1 else 1
+    return RankBatch([*own, *[MicroBatch(filler, 0)] * (passes - len(own))], sum(every_samples), sum(every_tokens))
