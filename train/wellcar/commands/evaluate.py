@@ -59,6 +59,7 @@ def _bar(text: str) -> Bar:
 
 
 def _score(saved: SavedModel, test: Channel, scratch: Path, values: Mapping[str, Any]) -> dict[str, float]:
+    from wellcar.engine.batches.dataset import is_indexed
     from wellcar.engine.evaluate import evaluate_dataset
     from wellcar.model.restore import restore
 
@@ -72,7 +73,7 @@ def _score(saved: SavedModel, test: Channel, scratch: Path, values: Mapping[str,
         dataset = model.task.dataset(test)  # A user's `datasets` that splits the training channel.
     if dataset is None:
         dataset = model.task.dataset(test)
-    if not len(dataset):
+    if is_indexed(dataset) and not len(dataset):
         raise UserError(f"{test.path} has no samples to score.")
     return evaluate_dataset(model.task, model.network, dataset, model.device, "test")
 

@@ -17,7 +17,8 @@ from wellcar.base.errors import UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.base.processes import keep_freed_memory, return_freed_memory
 from wellcar.engine import randomness
-from wellcar.engine.batches.dataset import DatasetBatches
+from wellcar.engine.batches.sources import TaskBatches, batches_for
+from wellcar.engine.batches.stream import StreamBatches
 from wellcar.engine.checkpoint.frozen import rebuilds_frozen_weights
 from wellcar.engine.diagnostics import histogram_callbacks
 from wellcar.engine.distributed.batch_norm import FEWEST_SAMPLES, local_norms
@@ -28,6 +29,7 @@ from wellcar.engine.distributed.sharding import gathered_type, is_sharded, untie
 from wellcar.engine.distributed.world import World
 from wellcar.engine.optimizers import task_optimizers
 from wellcar.engine.session import RunIO, Session
+from wellcar.engine.stop import StopRequest
 from wellcar.engine.task import Task, build_task
 from wellcar.job.job import Job
 from wellcar.model.description import open_model
@@ -96,7 +98,7 @@ def assemble(
             raise UserError("There is no training data. Give --train PATH, or a channel named train.")
         io.heartbeat.beat(Phase.BUILDING_THE_MODEL)
         model, load = _starting_model(task, world, resumed)
-    sets = {name: DatasetBatches(name, data, task.collate, settings, world) for name, data in datasets.items()}
+    sets = {name: batches_for(name, data, task.collate, settings, world) for name, data in datasets.items()}
     _warn_of_idle_ranks(sets["train"], world)
     parallel, error = _place(task, model, sets["train"], world, io.heartbeat, load)
     if parallel.sharded and gathered_type(settings, world) and WRONG_TYPE.search(str(error)):
@@ -113,6 +115,8 @@ def assemble(
     callbacks = [*task.callbacks(), *(histogram_callbacks(settings, io.journal) if io.journal else ())]
     session = Session(parallel, optimizers, sets, callbacks, io, keep_best=True)
     session.state.defaults = defaults
+    if isinstance(sets["train"], StreamBatches):
+        sets["train"].pulse = partial(_pulse, io.heartbeat, session.loop.stop)
     randomness.seed_all(randomness.derive(seed, "training", world.rank), world.device)
     if resumed:
         session.state.load_state_dict(checkpoint)
@@ -129,7 +133,7 @@ def assemble(
 def _place(
     task: Task,
     model: nn.Module,
-    train: DatasetBatches,
+    train: TaskBatches,
     world: World,
     heartbeat: Heartbeat,
     load: Callable[[], None] | None,
@@ -148,7 +152,23 @@ def _place(
     if parallel.sharded:
         world.barrier()
         heartbeat.beat(Phase.PLACING_THE_MODEL)
-    return parallel, probe(parallel, train) if world.size > 1 else None
+    return parallel, _probe(parallel, train) if world.size > 1 else None
+
+
+def _probe(parallel: Parallel, train: TaskBatches) -> Exception | None:
+    """A stream's first samples stand in for it. With none, the ranks are taken to meet inside the model."""
+    if not isinstance(train, StreamBatches):
+        return probe(parallel, train)
+    if not (first := train.first_batches()):
+        return None
+    error = probe(parallel, first)
+    train.micro_batch_size = first.micro_batch_size
+    return error
+
+
+def _pulse(heartbeat: Heartbeat, stop: StopRequest) -> bool:
+    heartbeat.beat(Phase.LOADING_A_BATCH)
+    return stop.signal > 0
 
 
 def _starting_model(task: Task, world: World, resumed: bool) -> tuple[nn.Module, Callable[[], None] | None]:
@@ -195,9 +215,13 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"it cannot hold a {type(value).__name__}")
 
 
-def _warn_of_idle_ranks(batches: DatasetBatches, world: World) -> None:
-    samples = min(batches.samples, batches.batch_size or 0)
-    if samples < world.size:
+def _samples_in_a_batch(batches: TaskBatches) -> int:
+    return min(filter(None, (batches.samples, batches.batch_size)), default=0)
+
+
+def _warn_of_idle_ranks(batches: TaskBatches, world: World) -> None:
+    samples = _samples_in_a_batch(batches)
+    if batches.samples and samples < world.size:
         advice = f"Raise batch_size to {world.size} or more, or use" if batches.samples >= world.size else "Use"
         console.warn(
             f"A batch has {samples} sample{'s' * (samples > 1)}, so {world.size - samples} of the {world.size} "
@@ -205,10 +229,10 @@ def _warn_of_idle_ranks(batches: DatasetBatches, world: World) -> None:
         )
 
 
-def _must_share_norms(model: nn.Module, batches: DatasetBatches, world: World, built_in: bool) -> bool:
+def _must_share_norms(model: nn.Module, batches: TaskBatches, world: World, built_in: bool) -> bool:
     """Whether batch norm is to see all ranks' samples. A user's own model is left as it is, with a warning."""
-    each = max(1, min(batches.samples, batches.batch_size or 0) // world.size)
-    if world.size == 1 or each >= FEWEST_SAMPLES or not local_norms(model):
+    each = max(1, _samples_in_a_batch(batches) // world.size)
+    if world.size == 1 or not batches.batch_size or each >= FEWEST_SAMPLES or not local_norms(model):
         return False
     few = f"Each process has {each} sample{'s' * (each > 1)} of a batch"
     if built_in:

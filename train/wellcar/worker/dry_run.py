@@ -15,6 +15,7 @@ from wellcar.base import machine
 from wellcar.base.errors import UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.base.secrets import redact
+from wellcar.engine.batches.stream import StreamBatches
 from wellcar.engine.best import check_monitor
 from wellcar.engine.device import describe_device
 from wellcar.engine.reporter import count_parameters
@@ -75,6 +76,9 @@ def _time_steps(session: Session) -> list[float]:
     enough, began = False, time.monotonic()
     while not enough:
         if not loop.step():
+            # A stream that can be read only once is no fault if the job would not read it again.
+            last = loop.length.reached(state.epoch + 1, min(state.step, loop.length.max_steps or 0))
+            enough = last and state.batches.steps is None
             state.batches.next_epoch()
         elif state.step > len(seconds):
             state.meter.settle()  # This waits for the device, and raises if the loss is not finite.
@@ -87,8 +91,11 @@ def _time_steps(session: Session) -> list[float]:
 
 
 def _time_evaluation(session: Session) -> tuple[dict[str, float], float]:
-    """The scores of the last few batches, and the time that all of them would take."""
+    """The scores of the last few batches, and the time that all of them would take. A stream gives its first."""
     batches = session.loop.validation
+    if isinstance(batches, StreamBatches):
+        batches.most_batches = _EVALUATED_BATCHES
+        return session.loop.evaluate(batches, "val").values, 0
     if not batches or not batches.steps:
         return {}, 0
     count = min(batches.steps, _EVALUATED_BATCHES)
@@ -102,7 +109,8 @@ def _time_evaluation(session: Session) -> tuple[dict[str, float], float]:
 def _data(session: Session, given: set[str]) -> Iterator[Row]:
     task = session.state.parallel.task
     sets: dict[str, Any] = {"train": session.state.batches, "validation": session.loop.validation}
-    yield "Samples", ", ".join(f"{batches.samples:,} {name}" for name, batches in sets.items() if batches)
+    counts = {name: batches.samples for name, batches in sets.items() if batches}
+    yield "Samples", ", ".join(f"{count:,} {name}" if count else f"a {name} stream" for name, count in counts.items())
     fitted = task.state if isinstance(task.state, dict) else {}
     if fitted.get("target") is not None:
         yield "Target", str(fitted["target"])
@@ -125,7 +133,9 @@ def _model(session: Session, folder: Path) -> Iterator[Row]:
     yield "Device", f"{describe_device(world.device)}, {state.stepper.precision}{processes}"
     split = state.batches.state_dict()["micro_batch_size"]
     parts = f", taken in micro-batches of {split:,}" if split else ""
-    yield "Batches", f"{state.batches.steps:,} of size {state.batches.batch_size:,} in an epoch{parts}"
+    count = f"{state.batches.steps:,}" if state.batches.steps else "an unknown number"
+    each = f" of size {state.batches.batch_size:,}" if state.batches.batch_size else ""
+    yield "Batches", f"{count}{each} in an epoch{parts}"
 
 
 def _memory(session: Session) -> Iterator[Row]:
@@ -140,10 +150,21 @@ def _memory(session: Session) -> Iterator[Row]:
 def _times(session: Session, start: float, steps: list[float], evaluation: float) -> Iterator[Row]:
     length = session.loop.length
     total, epochs = length.total_steps or 0, length.total_epochs or 0
-    step = statistics.mean(steps[1:])  # The first pays for compiling and for the allocator's growth.
+    step = statistics.mean(steps[1:] or steps)  # The first pays for compiling and for the allocator's growth.
     if every := session.loop.eval_every:
         step, evaluation = step + evaluation / every, 0
-    epoch = step * (length.steps_per_epoch or 0) + evaluation
-    yield "An epoch", f"about {duration(epoch)}, from {len(steps)} steps on this machine"
-    whole = start + steps[0] + step * total + evaluation * epochs
-    yield "The job", f"about {duration(whole)} for {total:,} steps, unless it stops early"
+    measured = f"from {len(steps)} step{'s' * (len(steps) > 1)} on this machine"
+    if length.steps_per_epoch:
+        yield "An epoch", f"about {duration(step * length.steps_per_epoch + evaluation)}, {measured}"
+    else:
+        yield "1,000 steps", f"about {duration(step * 1000)}, {measured}"
+    if not total:
+        yield "The job", "unknown, since a stream has no length and max_steps is not set"
+        return
+    validation = session.loop.validation
+    untimed = validation and not (validation.steps and (every or length.steps_per_epoch))
+    whole = duration(start + steps[0] + step * total + evaluation * epochs)
+    yield (
+        "The job",
+        f"about {whole} for {total:,} steps{' without evaluation' if untimed else ''}, unless it stops early",
+    )

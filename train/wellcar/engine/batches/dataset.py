@@ -73,6 +73,12 @@ class Batches(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+def is_indexed(dataset: Any) -> bool:
+    """LitData's streams have both methods too, but are made to be read in order."""
+    has_both = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return has_both and not isinstance(dataset, IterableDataset)
+
+
 class DatasetBatches:
     steps: int | None
     batch_size: int | None
@@ -80,10 +86,10 @@ class DatasetBatches:
     def __init__(
         self, name: str, dataset: Any, collate: Callable[[list[Any]], Any], settings: Settings, world: World
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, way) for way in ("__len__", "__getitem__")):
+        if not is_indexed(dataset):
             raise UserError(
-                f"The {name} set is a {type(dataset).__name__}. It needs __len__ and __getitem__, so that it can be "
-                "shuffled, dealt to ranks and resumed. For large data, memory-map it and return wellcar.Arrays."
+                f"The {name} set is a {type(dataset).__name__}. It needs __len__ and __getitem__, "
+                "or __iter__ if it is a stream."
             )
         self.samples = len(dataset)
         if not self.samples:

@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from wellcar.engine.batches.dataset import MicroBatch, RankBatch
 from wellcar.engine.distributed.world import World
+from wellcar.engine.nests import map_tensors
 
 
 def in_step(world: World, own: list[MicroBatch], limit: int, tokens: int = 0) -> RankBatch | None:
@@ -24,9 +25,13 @@ def in_step(world: World, own: list[MicroBatch], limit: int, tokens: int = 0) ->
     filler = own[0].batch if own else None
     if not all(counts):
         # A batch of this rank's own would differ after a resume, and with it batch norm's statistics.
-        lent, lender = [filler], next(rank for rank, count in enumerate(counts) if count)
+        lender = min((rank for rank, count in enumerate(counts) if count), key=limits.__getitem__)
+        # A view would be pickled with all the memory that it is a part of.
+        lent = [map_tensors(filler, torch.clone) if world.rank == lender else None]
         dist.broadcast_object_list(lent, lender, group=world.control)
         filler = filler if own else lent[0]
     # Ranks that meet inside the model have one limit, and must take equally many passes.
     passes = max(counts) if len(set(limits)) == 1 else 1
-    return RankBatch([*own, *[MicroBatch(filler, 0)] * (passes - len(own))], sum(every_samples), sum(every_tokens))
+    # Each is a copy, since a loss may change its batch.
+    fillers = [MicroBatch(map_tensors(filler, torch.clone), 0) for _ in range(passes - len(own))]
+    return RankBatch([*own, *fillers], sum(every_samples), sum(every_tokens))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from wellcar.base.errors import UserError
-from wellcar.engine.batches.dataset import MicroBatch, RankBatch
+from wellcar.engine.batches.dataset import DatasetBatches, MicroBatch, RankBatch
 from wellcar.engine.batches.lockstep import in_step
 from wellcar.engine.batches.transfer import Transfer
 from wellcar.engine.distributed.world import World
@@ -13,7 +13,7 @@ from wellcar.settings.schema import Settings
 
 
 class Loaded(NamedTuple):
-    """This rank's part of a batch, on the CPU. It has at least one sample."""
+    """This rank's part of a batch, on the CPU. Only the last may have no micro-batch."""
 
     micro_batches: list[MicroBatch]
     place: Any
@@ -39,12 +39,27 @@ class StreamBatches(ABC):
         self.batch_size = settings.batch_size
         self.largest = -(-settings.batch_size // world.size)
         self.micro_batch_size = min(settings.micro_batch_size or self.largest, self.largest)
-        self.place: Any = None
-        """That of the last batch that was handed out, or None at the start of an epoch."""
+        self.most_batches: int | None = None
+        """Ends each pass early, for a dry run."""
+        self.pulse: Callable[[], bool] = bool
+        """For a long wait: it shows that the job is alive, and says whether this rank has been asked to stop."""
+        self._places: dict[int, Any] = {}
         self._transfer = Transfer(world.device, settings.prefetch)
         self._source: Iterator[Loaded] = iter(())
         self._last: tuple[Loaded | None, RankBatch] | None = None
         self._retry = False
+
+    @property
+    def place(self) -> Any:
+        """Where the stream stands after the `position` batches that are done, or None at the start of an epoch.
+
+        A stop can come after a batch has been handed out, and before it is trained on.
+        """
+        return self._places.get(self.position)
+
+    @place.setter
+    def place(self, place: Any) -> None:
+        self._places = {self.position: place}
 
     @abstractmethod
     def read(self, place: Any) -> Iterator[Loaded]:
@@ -54,6 +69,16 @@ class StreamBatches(ABC):
     def first_samples(self, count: int) -> list[Any]:
         """Up to `count` samples, the same on every rank, to measure memory with. Every rank must call this."""
 
+    def first_batches(self) -> DatasetBatches | None:
+        """A stand-in with an index, for trying the model. Every rank must call this."""
+        if not (samples := self.first_samples(self.largest)):
+            return None
+        whole_batch = [samples[index % len(samples)] for index in range(self.settings.batch_size)]
+        return DatasetBatches(self.name, whole_batch, self.collate, self.settings, self.world)
+
+    def why_empty(self) -> str:
+        return "Check the channel's files and how the task reads them."
+
     def share_at(self, position: int) -> int:
         """How many samples this rank gives to a batch. The odd ones go round, so that equal streams end together."""
         each, odd = divmod(self.settings.batch_size, self.world.size)
@@ -61,27 +86,35 @@ class StreamBatches(ABC):
 
     def __iter__(self) -> Iterator[RankBatch]:
         retry, self._retry = self._retry, False
+        done = self.position
         if retry and self._last:
             # The other ranks have agreed on this batch already, and wait for its gradients.
             loaded, share = self._last
             yield self._transfer(share._replace(micro_batches=self._fitted(loaded)))
+            done += 1
         else:
             self._source = self.read(self.place if self.position else None)
-        while True:
+        while done != self.most_batches:
             loaded = next(self._source, None)
             agreed = in_step(self.world, self._fitted(loaded), self.micro_batch_size, loaded.tokens if loaded else 0)
             if agreed is None:
-                self._last = None
-                return
-            self._last, self.place = (loaded, agreed), loaded.place if loaded else self.place
+                break
+            before = self._places.get(done)
+            self._places = {done: before, done + 1: loaded.place if loaded else before}
+            self._last = loaded, agreed
             yield self._transfer(agreed)
+            done += 1
+        self._source, self._last = iter(()), None
+        if not done:
+            when = f" in epoch {self.epoch + 1}" if self.epoch else ""
+            raise UserError(f"The {self.name} set has no samples{when}. {self.why_empty()}")
 
     def next_epoch(self) -> None:
         self.epoch, self.position, self.place = self.epoch + 1, 0, None
 
     def shrink(self) -> int | None:
         loaded = self._last and self._last[0]
-        if self.micro_batch_size == 1 or not (loaded and loaded.again):
+        if self.micro_batch_size == 1 or not (loaded and loaded.micro_batches and loaded.again):
             return None
         self.micro_batch_size, self._retry = -(-self.micro_batch_size // 2), True
         return self.micro_batch_size
@@ -93,6 +126,7 @@ class StreamBatches(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self.position, self.place = state["epoch"], state["position"], None
+        self._source, self._last, self._retry = iter(()), None, False
         self.micro_batch_size = min(self.micro_batch_size, state["micro_batch_size"] or self.micro_batch_size)
 
     def _fitted(self, loaded: Loaded | None) -> list[MicroBatch]:

@@ -1,0 +1,18 @@
+"""Choose how a task's dataset becomes batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+from wellcar.engine.batches.dataset import DatasetBatches
+from wellcar.engine.batches.stream import StreamBatches
+from wellcar.engine.distributed.world import World
+from wellcar.settings.schema import Settings
+
+TaskBatches = DatasetBatches | StreamBatches
+
+
+def batches_for(
+    name: str, dataset: Any, collate: Callable[[list[Any]], Any], settings: Settings, world: World
+) -> TaskBatches:
+    """Every rank must call this. A stream's `steps` and `samples` are None."""
+    return DatasetBatches(name, dataset, collate, settings, world)
