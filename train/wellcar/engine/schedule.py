@@ -35,6 +35,9 @@ class Schedule:
         if self.active:
             self.scale(self.factor(step))
 
+    def release(self) -> None:
+        """After a step has been metered, and before the callbacks."""
+
     def scale(self, factor: float) -> None:
         for group, peak in zip(param_groups(self._optimizers), self.peaks, strict=False):
             group["lr"] = peak * factor

@@ -1,7 +1,7 @@
 """Everything that changes as a model trains, and so everything that a checkpoint holds."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,19 @@ import torch
 
 from wellcar.base.errors import Diverged
 from wellcar.engine import randomness
+from wellcar.engine.average import Average
 from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best
 from wellcar.engine.checkpoint.checkpointer import Checkpointer, Kind, Part, check_finite
 from wellcar.engine.checkpoint.checkpoints import Checkpoint, Checkpoints
 from wellcar.engine.checkpoint.dealing import Dealer, load_optimizer
+from wellcar.engine.checkpoint.shard import own_part
 from wellcar.engine.checkpoint.single_file import read_state, write_state
 from wellcar.engine.checkpoint.weights import BEST, FROZEN, Weights
 from wellcar.engine.distributed.gathering import whole_weights
 from wellcar.engine.meter import Meter
+from wellcar.engine.optimizers import param_groups
+from wellcar.engine.schedule import Schedule
 from wellcar.engine.step import Stepper
 from wellcar.engine.task import Callback
 from wellcar.journal.writer import Journal
@@ -38,12 +42,16 @@ class TrainingState:
         callbacks: Sequence[Callback],
         checkpoints: Checkpoints | None,
         journal: Journal | None,
+        schedule: Schedule | None = None,
     ) -> None:
+        self._schedule = schedule
         self.stepper, self.batches, self.meter, self.best, self.callbacks = stepper, batches, meter, best, callbacks
         self.parallel, self.world = stepper.parallel, stepper.parallel.world
         self.model, self.optimizer, self.rank = self.parallel.model, stepper.optimizer, self.world.rank
         self.optimizers = stepper.optimizers
         self._weights = Weights(self.parallel)
+        decay = self.parallel.task.settings.wellcar_ema_decay
+        self._average = Average(self.model, decay) if decay else None
         self.step = 0
         self.scored_at = 0
         """The step after which an epoch's metrics were last taken."""
@@ -54,7 +62,7 @@ class TrainingState:
         self.skipped: list[list[int]] = []
         """The first and last of each run of steps that a rewind has left out."""
         self.rewinds = 0
-        peaks = [float(group["lr"]) for group in self.optimizer.param_groups]
+        peaks = [float(group["lr"]) for group in param_groups(self.optimizers)]
         self._rates: dict[str, Any] = {"lr": self.parallel.task.settings.lr, "peaks": peaks}
         self.stop_requested = False
         self.defaults: Mapping[str, Any] = {}
@@ -64,6 +72,13 @@ class TrainingState:
     @property
     def epoch(self) -> int:
         return self.batches.epoch
+
+    def start(self) -> None:
+        """Before this process's first step, and after any checkpoint has been loaded."""
+        for callback in self.callbacks:
+            callback.on_start(self)
+        if self._average:
+            self._average.begin()
 
     def stop(self) -> None:
         self.stop_requested = True
@@ -93,26 +108,38 @@ class TrainingState:
         checkpoint.setdefault("usual_count", self.parallel.task.settings.batch_size)
         dealer = Dealer(self.world, checkpoint.files)
         self.best.weights = self._weights.load_checkpoint(checkpoint, dealer)
-        load_optimizer(self.optimizer, checkpoint.get("optimizer"), dealer)
+        if self._average:
+            self._average.load(checkpoint.get("average"), dealer)
+        for name, optimizer in self.optimizers.items():
+            load_optimizer(optimizer, checkpoint.get(_optimizer_key(name)), dealer)
         self.checkpointer.load_state_dict(checkpoint)
 
     def load_weights_of(self, checkpoint: Checkpoint) -> None:
-        """One of this run's."""
-        self._weights.load(checkpoint.get("model"), Dealer(self.world, checkpoint.files))
+        """Give the model those that one of this run's checkpoints would be saved with."""
+        dealer = Dealer(self.world, checkpoint.files)
+        self._weights.load(checkpoint.get("model"), dealer)
+        if self._average:
+            self._average.load(checkpoint.get("average"), dealer)
+            self._average.put_in_model()
 
     def stepped(self) -> None:
         """After each step that was not skipped, and before the callbacks."""
+        if self._average:
+            self._average.update()
 
-    @contextlib.contextmanager
-    def scored_weights(self) -> Iterator[None]:
+    def scored_weights(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the model holds the weights that are evaluated."""
-        yield
+        return self._average.swapped_in() if self._average else contextlib.nullcontext()
 
     def load_last(self) -> None:
         """When training is over and no best weights were kept, give the model those that are to be saved."""
+        if self._average:
+            self._average.put_in_model()
 
     def load_best(self) -> None:
         self._weights.load(self.best.weights)
+        if self._average:
+            self._average.leave_model_alone()
 
     def checkpoint(self) -> None:
         """Start to write one. Weights that are not finite are never saved."""
@@ -120,11 +147,13 @@ class TrainingState:
         self.checkpointer.save(step, lambda state: check_finite(state["model"], names, step))
 
     def weights(self) -> dict[str, Any]:
-        """A whole copy on rank 0's CPU. Every rank must call this."""
-        return whole_weights(self.parallel)
+        """A whole copy of those that are evaluated, on rank 0's CPU. Every rank must call this."""
+        with self.scored_weights():
+            return whole_weights(self.parallel)
 
     def keep_as_best(self) -> None:
-        self.best.weights = self._weights.copy_as_best()
+        with self.scored_weights():
+            self.best.weights = self._weights.copy_as_best()
 
     def parameter_names(self) -> list[str]:
         return [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
@@ -132,7 +161,7 @@ class TrainingState:
     def check_sound(self) -> None:
         """Raises Diverged on every rank if a loss or a weight is not finite. This waits for the device."""
         self.meter.settle()
-        trained = {name: _own_part(value) for name, value in self.model.named_parameters() if _is_trained(value)}
+        trained = {name: own_part(value) for name, value in self.model.named_parameters() if _is_trained(value)}
         # A sum needs no memory. It can overflow, so a second look decides.
         sums = [tensor.sum().isfinite().to(self.world.device) for tensor in trained.values()]
         doubtful = bool(sums) and not torch.stack(sums).all()
@@ -145,7 +174,7 @@ class TrainingState:
         """A job that goes on from one which diverged has just loaded that job's learning rates."""
         if earlier["lr"] == self._rates["lr"]:
             return
-        for group, old, new in zip(self.optimizer.param_groups, earlier["peaks"], self._rates["peaks"], strict=False):
+        for group, old, new in zip(param_groups(self.optimizers), earlier["peaks"], self._rates["peaks"], strict=False):
             if old:
                 group["lr"] = group["lr"] / old * new
 
@@ -169,11 +198,14 @@ class TrainingState:
             "rebuilt": Part(Kind.REPLICATED, self._weights.rebuilt, _read_earlier),
             FROZEN: Part(Kind.CONSTANT, lambda: self._weights.frozen, _read_earlier),
             "outside": Part(Kind.REPLICATED, lambda: parallel.outside, parallel.load_outside),
-            "optimizer": Part(Kind.SHARDED, lambda: self.optimizer.state_dict(), _read_earlier),
             "rates": Part(Kind.REPLICATED, lambda: self._rates, self._rescale),
             "best": Part.of(Kind.REPLICATED, self.best),
             BEST: Part(Kind.CONSTANT, lambda: self.best.weights, _read_earlier),
         }
+        for name, optimizer in self.optimizers.items():
+            parts[_optimizer_key(name)] = Part(Kind.SHARDED, optimizer.state_dict, _read_earlier)
+        if self._average:
+            parts["average"] = Part(Kind.SHARDED, self._average.state_dict, _read_earlier)
         if stepper.scaler:
             parts["scaler"] = Part.of(Kind.REPLICATED, stepper.scaler)
             parts["usual_count"] = Part.attribute(Kind.REPLICATED, stepper, "usual_count")
@@ -191,14 +223,12 @@ class TrainingState:
         }
 
 
+def _optimizer_key(name: str) -> str:
+    return f"optimizer {name}" if name else "optimizer"
+
+
 def _is_trained(parameter: torch.Tensor) -> bool:
     return parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
-
-
-def _own_part(parameter: Any) -> torch.Tensor:
-    tensor = parameter.detach()
-    part: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return part
 
 
 def _read_earlier(_: object) -> None:

@@ -34,6 +34,7 @@ ONLY_FOR_TRAINING = {
     *("batch_size", "epochs", "max_steps", "hidden", "dropout", "label_smoothing", "class_weight", "augment"),
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_modules", "gradient_checkpointing"),
     *("eval_every", "wellcar_eval_every", "eval_on_start", "wellcar_eval_on_start"),
+    *("ema_decay", "wellcar_ema_decay"),
 }
 
 

@@ -32,6 +32,13 @@ def cut_into(tensor: Any) -> int:
     return int(tensor.device_mesh.size(-1)) if is_cut else 0
 
 
+def own_part(value: Any) -> torch.Tensor:
+    """This rank's rows or the whole, in the same memory but without a gradient."""
+    tensor = value.detach()
+    part: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return part
+
+
 def count_writers(weights: Iterable[Any]) -> int:
     """The first this many ranks hold the whole model between them, and write its checkpoints."""
     return max(1, max(map(cut_into, weights), default=0))
