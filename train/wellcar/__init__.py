@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from wellcar.base.console import metric_definitions as metric_definitions
     from wellcar.base.errors import UserError as UserError
+    from wellcar.data.shards.dataset import Shards as Shards
     from wellcar.engine.batches.arrays import Arrays as Arrays
     from wellcar.engine.task import Callback as Callback
     from wellcar.engine.task import Loss as Loss
@@ -39,6 +40,7 @@ _HOMES = {
     "Run": "engine.task",
     "RunInfo": "tracking.tracker",
     "Settings": "settings.schema",
+    "Shards": "data.shards.dataset",
     "Task": "engine.task",
     "Tracker": "tracking.tracker",
     "Trainer": "library.trainer",
