@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from wellcar.engine.batches.dataset import DatasetBatches
+from wellcar.engine.batches.shards import ShardBatches, ShardSet
 from wellcar.engine.batches.stream import StreamBatches
 from wellcar.engine.distributed.world import World
 from wellcar.settings.schema import Settings
@@ -15,4 +16,6 @@ def batches_for(
     name: str, dataset: Any, collate: Callable[[list[Any]], Any], settings: Settings, world: World
 ) -> TaskBatches:
     """Every rank must call this. A stream's `steps` and `samples` are None."""
+    if isinstance(dataset, ShardSet):
+        return ShardBatches(name, dataset, collate, settings, world)
     return DatasetBatches(name, dataset, collate, settings, world)
