@@ -55,6 +55,33 @@ def test_a_spot_job_on_two_hosts_with_raw_fields(job_file):
     assert job["VpcConfig"] == RAW["VpcConfig"]
 
 
+@pytest.mark.parametrize(
+    ("settings", "section", "modes"),
+    [
+        ({"stream": True}, {}, ["FastFile", "File"]),
+        ({"stream": ["train", "validation"], "task": "lm"}, {}, ["FastFile", "FastFile"]),
+        ({"stream": True}, {"input_mode": "File"}, ["File", "File"]),
+        ({"stream": True, "task": "plain.py:Mine"}, {}, ["FastFile", "File"]),
+        ({"stream": True, "task": "own.py:Mine"}, {}, ["File", "File"]),
+        ({"stream": True, "script": "plain.py"}, {}, ["File", "File"]),
+    ],
+)
+def test_a_streamed_channel_is_mounted_unless_told_otherwise(write_job, settings, section, modes):
+    job_file = write_job(settings=settings, channels={"training": "data", "validation": "s3://bucket/held-out/"})
+    (job_file.parent / "plain.py").write_text("class Mine: pass")
+    (job_file.parent / "own.py").write_text("class Mine:\n    class Settings:\n        stream: bool = False")
+    job = submit.request("sagemaker", job_file, section=section)
+    found = {channel["ChannelName"]: channel["InputMode"] for channel in job["InputDataConfig"]}
+    assert [found["training"], found["validation"]] == modes
+
+
+def test_a_stream_that_the_job_would_refuse_is_not_submitted(write_job):
+    with pytest.raises(wellcar.UserError, match="the tabular task reads all of its data"):
+        submit.request("sagemaker", write_job(settings={"stream": True, "target": "churned"}))
+    with pytest.raises(wellcar.UserError, match="'trian', which is no channel"):
+        submit.request("sagemaker", write_job(settings={"stream": "trian", "task": "lm"}))
+
+
 def test_data_is_uploaded_again_only_when_it_has_changed(job_file, bucket, capsys):
     first, second = (submit.run("sagemaker", job_file, wait=False) for _ in range(2))
     assert first.exit_code is None

@@ -1,4 +1,4 @@
-"""moto's S3 on loopback, behind a proxy that can answer 503, refuse writes or all calls, only list, or say nothing."""
+"""moto's S3 on loopback, behind a proxy that can answer 503, refuse calls, only list, cut bodies, or say nothing."""
 
 import contextlib
 import http.client
@@ -38,7 +38,13 @@ class Handler(BaseHTTPRequestHandler):
                 response = moto.getresponse()
                 if self.command == "PUT" and MANIFEST.search(self.path):
                     s3.count_a_checkpoint()
-                self.send(response.status, response.getheaders(), response.read())
+                content = response.read()
+                if "Range" in self.headers:
+                    s3.ranges.append((self.path, self.headers["Range"]))
+                    if s3.bodies_to_cut > 0:
+                        s3.bodies_to_cut -= 1
+                        self.close_connection, content = True, content[: len(content) // 2]
+                self.send(response.status, response.getheaders(), content)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
 
@@ -53,6 +59,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class FaultyS3:
     is_waited_for = False
+    bodies_to_cut = 0
 
     def __enter__(self):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -66,6 +73,8 @@ class FaultyS3:
         self._proxy.s3 = self
         threading.Thread(target=self._proxy.serve_forever, args=(0.05,), daemon=True).start()
         self.url = f"s3://{self._bucket}/checkpoints"
+        self.data_url = f"s3://{self._bucket}/data"
+        self.ranges = []
         self.env = {name.upper(): value for name, value in CREDENTIALS.items()} | {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._proxy.server_port}",
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -89,6 +98,13 @@ class FaultyS3:
     def count_a_checkpoint(self):
         if self._to_go > 0:
             self._to_go, self._began = self._to_go - 1, time.monotonic()
+
+    def put(self, name, content):
+        """An object below `data_url`."""
+        self._client.put_object(Bucket=self._bucket, Key=f"data/{name}", Body=content)
+
+    def delete(self, name):
+        self._client.delete_object(Bucket=self._bucket, Key=f"data/{name}")
 
     def stored_steps(self):
         keys = [item["Key"] for item in self._client.list_objects_v2(Bucket=self._bucket).get("Contents", [])]

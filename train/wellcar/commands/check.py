@@ -158,7 +158,7 @@ def _check_outputs(request: Request, job: Job) -> Iterable[tuple[str, str]]:
     )
     for warning in plan["warnings"].values():
         console.warn(warning)
-    yield "Channels", ", ".join(f"{name} {channel.path}" for name, channel in job.channels.items()) or "none"
+    yield "Channels", ", ".join(f"{name} {channel.location}" for name, channel in job.channels.items()) or "none"
     yield "Trackers", f"{', '.join(plan['trackers'])} (not contacted)" if plan["trackers"] else "none"
 
 

@@ -1,9 +1,10 @@
 """A named input of a job."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from wellcar.base.errors import UserError
 
@@ -16,17 +17,60 @@ _MARKERS = {
 
 
 @dataclass(frozen=True)
+class Shard:
+    name: str
+    """Its path within the channel."""
+    size: int
+    location: str | None
+    """A path or an s3:// URL. None if another host reads the file."""
+    etag: str = ""
+    """On S3, the version that was listed."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A streamed channel's files, as they were when the job started."""
+
+    location: str
+    shards: tuple[Shard, ...]
+    digest: str
+    cache: Path | None = None
+    """The folder that keeps blocks of s3:// files, up to `cache_bytes` for all channels together."""
+    cache_bytes: int = 0
+
+    @property
+    def amount(self) -> str:
+        files, size = len(self.shards), sum(shard.size for shard in self.shards)
+        shown = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+        return f"{files:,} file{'s' * (files > 1)}, {shown}"
+
+    def check(self, channel: str) -> None:
+        if not any(shard.size for shard in self.shards):
+            raise UserError(f"Channel {channel} is empty: {self.location} holds no data. Check the path or S3 prefix.")
+
+
+@dataclass(frozen=True)
 class Channel:
     """Data on this host's disk: one file, or a folder."""
 
     name: str
     path: Path
+    streamed: bool = False
+    """Whether the setting `stream` names it."""
+    listing: Listing | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def location(self) -> str:
+        """For messages. Unlike `path`, every channel has one."""
+        return self.listing.location if self.listing else str(self.path)
 
     def files(self) -> list[Path]:
         """Every data file, sorted, without the hidden files and markers that tools leave beside data."""
         return list(_walk(self.path, set())) if self.path.is_dir() else [self.path]
 
     def check(self) -> None:
+        if self.listing:
+            return  # It was checked as it was listed.
         try:
             self.path.stat()
             empty = not any(file.stat().st_size for file in self.files())
@@ -36,6 +80,33 @@ class Channel:
             raise UserError(f"Channel {self.name}: cannot read {error.filename}: {error.strerror}.") from None
         if empty:
             raise UserError(f"Channel {self.name} is empty: {self.path} holds no data. Check the path or S3 prefix.")
+
+
+@dataclass(frozen=True)
+class AbsentChannel(Channel):
+    """A streamed channel on S3, or spread over the hosts. Whatever looked in a folder would miss data, unawares."""
+
+    path: Path = field(init=False, repr=False, compare=False)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name != "path":
+            raise AttributeError(name)
+        raise UserError(
+            f"Channel {self.name} is streamed, so its files are not all on this host, and it has no path or files(). "
+            "Read it with wellcar.Shards(channel), or leave out `stream`."
+        )
+
+
+def on_disk(channels: Mapping[str, Channel]) -> dict[str, Channel]:
+    """Those that have a path."""
+    return {name: channel for name, channel in channels.items() if not isinstance(channel, AbsentChannel)}
+
+
+def changed_while_read(location: str) -> UserError:
+    return UserError(
+        f"{location} has been changed or deleted since the job listed it. Data must stay as it is while a job reads "
+        "it. Put the file back and run the job again, or start a new job on the new data."
+    )
 
 
 def is_marker(name: str) -> bool:

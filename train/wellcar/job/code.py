@@ -13,7 +13,7 @@ from pathlib import Path
 from wellcar.base import console, secrets
 from wellcar.base.errors import UserError
 from wellcar.base.text import skim
-from wellcar.job.channel import Channel
+from wellcar.job.channel import Channel, on_disk
 from wellcar.settings.job_file import SECTIONS
 from wellcar.settings.schema import LaunchSettings
 
@@ -51,16 +51,21 @@ def local_modules(file: Path) -> list[Path]:
     return sorted(found)
 
 
-def may_declare(file: Path, task: str, setting: str) -> bool:
-    """Whether the class `task` may have a setting of this name. Its code is not run, so doubt counts as yes."""
+def may_declare(file: Path, task: str, setting: str, variables: bool = True) -> bool:
+    """Whether the class `task` may have a setting of this name. Its code is not run, so doubt counts as yes.
+
+    With `variables`, even a function's variable of that name is a doubt. Stopped jobs' fingerprints rest on that.
+    """
     modules = local_modules(file)
     local = {Path(module.relative_to(file.parent).parts[0]).stem for module in modules}
     known = {*local, *sys.stdlib_module_names, "wellcar", "torch"}
     for module in modules:
         # The setting may also come from a class in an installed package.
         foreign, inherited = set(), {task, "Settings", "*"}
-        for node in ast.walk(parse(module)):
-            if _declared_name(node).lower() == setting:
+        tree = parse(module)
+        ignored = set() if variables else set(_local_variables(tree))
+        for node in ast.walk(tree):
+            if _declared_name(node).lower() == setting and node not in ignored:
                 return True
             if isinstance(node, ast.Import):
                 tops = [(alias.asname, alias.name.partition(".")[0]) for alias in node.names]
@@ -74,6 +79,15 @@ def may_declare(file: Path, task: str, setting: str) -> bool:
         if foreign & inherited:
             return True
     return False
+
+
+def _local_variables(node: ast.AST, in_function: bool = False) -> Iterator[ast.AST]:
+    if isinstance(node, ast.Name) and in_function:
+        yield node
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        in_function = not isinstance(node, ast.ClassDef)
+    for child in ast.iter_child_nodes(node):
+        yield from _local_variables(child, in_function)
 
 
 def _declared_name(node: ast.AST) -> str:
@@ -122,7 +136,7 @@ def project_files(settings: LaunchSettings, channels: Mapping[str, Channel]) -> 
     root = Path(str(settings.source_dir))
     places = (settings.config, settings.output_dir, settings.model_dir, settings.checkpoint_dir)
     others = {Path(place).expanduser().resolve() for place in places if place}
-    others |= {channel.path.resolve() for channel in channels.values()}
+    others |= {channel.path.resolve() for channel in on_disk(channels).values()}
     texts = CONFIGURATION if settings.script else CONFIGURATION + _FOR_TASKS
     try:
         return [

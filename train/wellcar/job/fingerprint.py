@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from wellcar.base.errors import UserError
-from wellcar.job.channel import Channel
+from wellcar.job.channel import Channel, Shard
 
 # Changing any of these, or what is hashed, orphans every stored checkpoint.
 _WHOLE_BYTES = 512 << 20
@@ -16,6 +16,10 @@ _WHOLE_FILES = 20_000
 _SAMPLED_FILES = 256
 _SAMPLES = 1024
 _SAMPLE_BYTES = 16 << 10
+_STREAM_FILES = 128
+_STREAM_BYTES = 16 << 20
+_STREAM_SAMPLES = 4
+_STREAM_SAMPLE_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Identity:
 
 def digest_channel(channel: Channel) -> str:
     """Ordinary data is hashed whole; huge data by names, sizes and samples. Never by time, which downloads change."""
+    if channel.listing:
+        return channel.listing.digest
     try:
         files = channel.files()
         sizes = [file.stat().st_size for file in files]
@@ -71,6 +77,25 @@ def digest_channel(channel: Channel) -> str:
     except OSError as error:
         raise UserError(f"Channel {channel.name}: cannot read {error.filename}: {error.strerror}.") from None
     return digest.hexdigest()[:16]
+
+
+def stream_samples(shards: Sequence[Shard]) -> Iterator[tuple[Shard, list[tuple[int, int]]]]:
+    """The files of a streamed channel that are sampled, each with the starts and sizes of its samples."""
+    files = min(len(shards), _STREAM_FILES)
+    samples = min(4 * _STREAM_SAMPLES, _STREAM_SAMPLES * _STREAM_FILES // max(files, 1))
+    for index in _spread(len(shards) - 1, files):
+        shard = shards[index]
+        if shard.size <= _STREAM_BYTES // files:
+            yield shard, [(0, shard.size)]
+        else:
+            starts = _spread(shard.size - _STREAM_SAMPLE_BYTES, samples)
+            yield shard, [(start, _STREAM_SAMPLE_BYTES) for start in starts]
+
+
+def digest_stream(shards: Sequence[Shard], samples: Mapping[str, str]) -> str:
+    """Names, sizes and the `samples`' digests. No ETag: a folder has none, and it depends on how a file was sent."""
+    files = [[shard.name, shard.size, samples.get(shard.name)] for shard in shards]
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]
 
 
 def digest_code(files: Iterable[Path]) -> str:
@@ -92,6 +117,11 @@ def _sample_file(path: Path, size: int, samples: int) -> bytes:
             file.seek(offset)
             digest.update(file.read(_SAMPLE_BYTES))
     return digest.digest()
+
+
+def _spread(last: int, count: int) -> list[int]:
+    """`count` numbers from 0 to `last`."""
+    return [last * index // max(count - 1, 1) for index in range(count)]
 
 
 def _unequal(mine: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, field_validator
 
 from wellcar.base.secrets import redact
 from wellcar.settings.metric_patterns import MetricPatterns
@@ -20,6 +20,21 @@ def _pairs(value: Any) -> Any:
     if not all(name.strip() and equals for name, equals, _ in pairs):
         raise ValueError("give a mapping, or pairs such as team=vision,stage=dev")
     return {name.strip(): text.strip() for name, _, text in pairs}
+
+
+def _switch_or_names(value: Any) -> Any:
+    """A platform sends a bare flag as `True`, which has been read as a list of one name."""
+    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    if isinstance(value, list) and len(value) == 1:
+        return words.get(str(value[0]).lower(), value)
+    return value
+
+
+def _size(value: Any) -> Any:
+    try:
+        return value if value is None else TypeAdapter(ByteSize).validate_python(value)
+    except ValueError:
+        raise ValueError("give a size, such as 500MB or 2GB, or 0") from None
 
 
 class TrackingSettings(Model):
@@ -120,6 +135,11 @@ class RecipeSettings(Model):
         "auto",
         description="The arithmetic's type. `auto` is bf16 on an Ampere or later GPU, and fp32 elsewhere.",
     )
+    wellcar_stream: Annotated[bool | list[str], BeforeValidator(_switch_or_names)] = Field(
+        False,
+        description="Read the train channel, or a comma list of channels, where it lies, with no download or copy. "
+        "For `lm` and for a Task that uses `wellcar.Shards`.",
+    )
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the split and the order of samples.")
 
 
@@ -151,6 +171,11 @@ class RunSettings(Model):
     train: str | None = Field(None, description="Training data: a file, a folder or an `s3://` prefix.")
     validation: str | None = Field(None, description="Data that is scored after each epoch, or by `eval_every`.")
     test: str | None = Field(None, description="Data that is scored once, with the saved model.")
+    wellcar_stream_cache: Annotated[ByteSize | None, BeforeValidator(_size)] = Field(
+        None,
+        description="The most of each host's disk that keeps streamed `s3://` data, such as `20GB`. 0 keeps nothing. "
+        "Default: 2 GB, or a tenth of the free disk if that is less.",
+    )
     init_from: str | None = Field(None, description="A model folder or archive whose weights the run starts from.")
     resume_from: str | None = Field(
         None,

@@ -10,7 +10,7 @@ from typing import Any
 from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.base.secrets import HIDDEN, is_secret, redact, seal
-from wellcar.job.channel import Channel
+from wellcar.job.channel import Channel, on_disk
 from wellcar.job.fingerprint import Identity
 from wellcar.job.job import Folders
 from wellcar.settings.schema import Settings, affects_result
@@ -117,7 +117,7 @@ def choose_folders(request: Request, name: str, channels: Mapping[str, Channel])
     if platform.trial and platform.job_name:
         # A tuner's trials can share a prefix and a fingerprint: it may draw a value twice, or vary only `epochs`.
         checkpoints = f"{checkpoints.rstrip('/')}/{platform.job_name}"
-    for channel in channels.values():
+    for channel in on_disk(channels).values():
         for folder in (output, model, Path(checkpoints)):
             if channel.name in ("train", "validation", "test") and folder.is_relative_to(channel.path):
                 raise UserError(

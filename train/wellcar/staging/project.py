@@ -1,7 +1,7 @@
 """A user's project on this host: unpack it, and find its program."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from wellcar.base.errors import UserError
@@ -10,6 +10,12 @@ from wellcar.job.command import read_names
 from wellcar.storage.archive import is_archive, unpack
 
 _MOST_LISTED = 8
+
+
+def project_channel(location: str, channels: Collection[str]) -> str | None:
+    """The channel that `source_dir` names. A job file has made the name a path, unless it lists that channel itself."""
+    name = location if location in channels or os.path.exists(location) or "://" in location else Path(location).name
+    return name if name in channels else None
 
 
 def open_project(path: Path, place: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -108,7 +108,7 @@ def read_request(argv: Sequence[str], environ: Mapping[str, str]) -> Request:
     sources: dict[str, Source] = {}
     for values, named in zip(layers, channels, strict=True):
         given = _shared(values, *_CHANNEL_SETTINGS)
-        sources |= {name if script else _standard_name(name, named): source for name, source in named.items()}
+        sources |= {name if script else standard_name(name, named): source for name, source in named.items()}
         sources |= {name: Source(place) for name in _CHANNEL_SETTINGS if (place := getattr(given, name))}
     certain = {canonical(name) for name in (*layers.file, *layers.platform, *layers.flags)}
     values = merge(platform.defaults, *layers)
@@ -201,7 +201,7 @@ def _shared(values: Mapping[str, Any], *names: str) -> LaunchSettings:
     return validate(LaunchSettings, {name: value for name, value in values.items() if canonical(name) in wanted})
 
 
-def _standard_name(name: str, others: Mapping[str, Source]) -> str:
+def standard_name(name: str, others: Collection[str]) -> str:
     return _ALIASES[name] if name in _ALIASES and _ALIASES[name] not in others else name
 
 

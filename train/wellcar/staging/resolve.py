@@ -9,7 +9,7 @@ from typing import Any
 
 from wellcar.base import console
 from wellcar.base.errors import UserError
-from wellcar.job.channel import Channel
+from wellcar.job.channel import Channel, on_disk
 from wellcar.job.code import may_declare
 from wellcar.job.fingerprint import digest_channel, digest_code
 from wellcar.job.job import Job, Source
@@ -17,11 +17,12 @@ from wellcar.model.description import saved_task
 from wellcar.settings.arguments import reserved_values
 from wellcar.settings.command import ONLY_FOR_SCRIPTS
 from wellcar.settings.schema import LaunchSettings, RecipeSettings, Settings, affects_result
+from wellcar.settings.stream import check_script_has_none, check_task_streams, has_prefix
 from wellcar.settings.values import canonical, literal, merge, names_a_job, short_name, validate
-from wellcar.staging import diverged
+from wellcar.staging import diverged, streams
 from wellcar.staging.environment import require_torch
 from wellcar.staging.place import counted, earlier_store, identify, past_latest, place_job
-from wellcar.staging.project import find_program, open_project
+from wellcar.staging.project import find_program, open_project, project_channel
 from wellcar.staging.request import Request
 from wellcar.staging.script import Choice, check_distribution, choose_command, choose_script, code_files
 from wellcar.storage.location import bring_here
@@ -41,13 +42,21 @@ def resolve(request: Request, scratch: Path, complete: Callable[[Channels], Chan
     if not request.settings.script:
         require_torch()
     check_early(request)
-    channels = complete(fetch_channels(request.sources, scratch))
-    if not (location := request.settings.resume_from):
+    # The task may have a `stream` of its own, and its file may come with one of the other channels.
+    waiting = streams.perhaps_streamed(request)
+    channels = complete(fetch_channels(_without(request.sources, waiting), scratch))
+    location, earlier = request.settings.resume_from, None
+    if location and not names_a_job(location):
+        earlier = fetch_channels({"resume_from": Source(location)}, scratch / "earlier")["resume_from"]
+        earlier.check()
+    request, streamed = streams.settle(request, _our_stream_values(request, channels, earlier, scratch))
+    rest = fetch_channels(_without(request.sources, [*channels, *streamed]), scratch / "rest")
+    channels |= complete(rest | {name: streams.open_stream(request, name, scratch) for name in streamed})
+    channels = {name: channels[name] for name in request.sources}
+    if not location:
         return build_job(request, channels, scratch)
-    if names_a_job(location):
+    if not earlier:
         return diverged.from_fingerprint(request, build_job(request, channels, scratch), location)
-    earlier = fetch_channels({"resume_from": Source(location)}, scratch / "earlier")["resume_from"]
-    earlier.check()
     # Without `task`, the settings or the data may suit only the one that the earlier model brings.
     with contextlib.suppress(*(() if request.settings.task else (UserError,))):
         job = build_job(request, channels, scratch)
@@ -56,6 +65,36 @@ def resolve(request: Request, scratch: Path, complete: Callable[[Channels], Chan
         if continuing := diverged.from_outputs(request, job, earlier.path):
             return continuing
     return build_job(request, {**channels, "init_from": Channel("init_from", earlier.path)}, scratch)
+
+
+def _without(sources: Mapping[str, Source], names: Collection[str]) -> dict[str, Source]:
+    return {name: source for name, source in sources.items() if name not in names}
+
+
+def _our_stream_values(request: Request, channels: Channels, earlier: Channel | None, scratch: Path) -> dict[str, Any]:
+    given = streams.given_stream(request)
+    if all(map(has_prefix, given)):
+        return given
+    task = request.settings.task or _saved_task(_with_warm_start(request, channels), earlier, scratch)
+    program, _, label = (task or "").rpartition(":")
+    if not program:
+        return given
+    if request.settings.task and (root := _fetch_project(request, channels, scratch)[1]):
+        task = f"{find_program('task', program, root, request.settings.config)[0]}:{label}"
+    file = task_file(str(task))
+    ours = streams.our_values(given, (file, label) if file else None)
+    fetched = streams.perhaps_streamed(request).difference(streams.channel_names(ours, request.sources))
+    if any(is_s3(request.sources[name].location) or request.sources[name].sharded for name in fetched):
+        console.say(f"{label} may have a setting `stream` of its own. To have wellcar stream, give wellcar_stream.")
+    return ours
+
+
+def _saved_task(channels: Channels, earlier: Channel | None, scratch: Path) -> str | None:
+    if "init_from" in channels:
+        return saved_task(channels["init_from"], scratch)
+    with contextlib.suppress(UserError):  # An earlier run may have left checkpoints, but no model.
+        return saved_task(earlier, scratch) if earlier else None
+    return None
 
 
 def check_early(request: Request) -> None:
@@ -88,7 +127,7 @@ def build_job(request: Request, channels: Channels, scratch: Path) -> Job:
     apart = {name for name, source in request.sources.items() if script and (source.sharded or source.piped)}
     whole = {name: channel for name, channel in channels.items() if name not in apart}
     for name, channel in whole.items():
-        if (name in _MAIN_CHANNELS and not script) or not channel.path.exists():
+        if (name in _MAIN_CHANNELS and not script) or not (channel.listing or channel.path.exists()):
             channel.check()
     if request.settings.wellcar_command and script:
         chosen = choose_command(request, channels, root)
@@ -138,9 +177,7 @@ def _choose_task(request: Request, channels: Channels, root: Path | None, scratc
             if f"wellcar_{name}" in RecipeSettings.model_fields and not may_declare(file, label, name):
                 given[f"wellcar_{name}"] = given.pop(name)
     else:
-        given = validate(settings_class(task), values, optional=request.optional).model_dump(
-            mode="json", exclude_unset=True
-        )
+        given = _for_task(task, values, request.optional).model_dump(mode="json", exclude_unset=True)
         _refuse_script_settings(given)
         # Only now is it known that a short name, such as `profile`, is one of ours.
         placed |= {name: value for name, value in given.items() if name.startswith("wellcar_")}
@@ -161,9 +198,10 @@ def _fetch_project(request: Request, channels: Mapping[str, Channel], scratch: P
     """Where `source_dir` came from on this host, and its top folder."""
     if not (location := request.settings.source_dir):
         return None, None
-    # A job file has made the name a path, unless it lists that channel itself.
-    name = location if location in channels or os.path.exists(location) or "://" in location else Path(location).name
-    source = channels.get(name) or fetch_channels({"source_dir": Source(location)}, scratch / "project")["source_dir"]
+    if name := project_channel(location, channels):
+        source = channels[name]
+    else:
+        source = fetch_channels({"source_dir": Source(location)}, scratch / "project")["source_dir"]
     origin, place = Path(os.path.abspath(source.path)), scratch / "source"
     # AWS's toolkit unpacks into /opt/ml/code, and scripts have come to rely on it.
     ml = request.platform.ml_folder
@@ -189,7 +227,7 @@ def _infer_task(request: Request, channels: Mapping[str, Channel], scratch: Path
     else:
         _refuse_script_settings([name for name in request.values if canonical(name) not in request.optional])
         task = detect_task(channels["train"], {canonical(name): value for name, value in request.values.items()})
-        reason = "told from the data"
+        reason = "told from the settings" if channels["train"].streamed else "told from the data"
     console.say(f"Task: {task}, {reason}. Set `task` to choose another.")
     return task
 
@@ -202,12 +240,12 @@ def _surely_ours(name: str, file: Path, task: str) -> bool:
 
 def _digests(channels: Mapping[str, Channel], files: list[str | Path | None]) -> dict[str, str]:
     """A channel that only carries the code, the config or another channel is no further data."""
-    main = [channel.path for name, channel in channels.items() if name in _MAIN_CHANNELS]
+    main = [channel.path for name, channel in on_disk(channels).items() if name in _MAIN_CHANNELS]
     carried = [*main, *(Path(file).absolute() for file in files if file)]
     return {
         name: digest_channel(channel)
         for name, channel in channels.items()
-        if name in _MAIN_CHANNELS or not any(path.is_relative_to(channel.path) for path in carried)
+        if name in _MAIN_CHANNELS or channel.streamed or not any(path.is_relative_to(channel.path) for path in carried)
     }
 
 
@@ -217,6 +255,7 @@ def check_values(
     """Returns the settings that could be read. If no task is given, they must suit one of the `likely` tasks."""
     shared = validate(LaunchSettings, reserved_values(values))
     if shared.script or shared.wellcar_command:
+        check_script_has_none(values)
         return shared
     _refuse_script_settings([name for name in values if "wellcar_" in canonical(name)])
     if shared.script_args:
@@ -240,11 +279,17 @@ def check_values(
     return settings
 
 
+def _for_task(task: str, values: Mapping[str, Any], optional: Collection[str]) -> Settings:
+    settings = validate(settings_class(task), values, optional=optional)
+    check_task_streams(task, settings)
+    return settings
+
+
 def _for_any(tasks: Collection[str], values: Mapping[str, Any], optional: Collection[str]) -> LaunchSettings:
     refusals = []
     for name in tasks:
         try:
-            return validate(settings_class(name), values, optional=optional)
+            return _for_task(name, values, optional)
         except UserError as error:
             refusals.append(error)
     # The task that was meant is the one with the least to object to.

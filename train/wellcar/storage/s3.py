@@ -5,13 +5,14 @@ import errno
 import functools
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from wellcar.base.errors import UserError, require
-from wellcar.job.channel import is_marker
+from wellcar.job.channel import changed_while_read, is_marker
 from wellcar.storage.background import DaemonThreads, note_progress
 
 _FILES_AT_ONCE = 8
@@ -19,6 +20,15 @@ _FILES_AT_ONCE = 8
 _PARTS_AT_ONCE = 10
 # With botocore's pauses between them, these outlast an outage of about a minute.
 _ATTEMPTS = 10
+# botocore repeats a request until its answer begins, but not one whose body then breaks off.
+_BODY_ATTEMPTS = 6
+_CHANGED = ("PreconditionFailed", "NoSuchKey", "InvalidRange")
+
+
+class S3Object(NamedTuple):
+    url: str
+    size: int
+    etag: str
 
 
 def is_s3(location: str) -> bool:
@@ -75,17 +85,18 @@ class S3Store:
             s3.delete_object(Bucket=bucket, Key=key)
 
 
-def list_objects(url: str) -> dict[str, str]:
-    """The one object that `url` names, or all below it: each one's relative path, and its own URL."""
+def list_objects(url: str) -> dict[str, S3Object]:
+    """The one object that `url` names, or all below it, by their relative paths."""
     bucket, key = split_url(url)
     folder = key.rstrip("/") + "/" if key else ""
     with _client(url) as s3:
         pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
-        keys = [item["Key"] for page in pages for item in page.get("Contents", []) if not item["Key"].endswith("/")]
+        items = (item for page in pages for item in page.get("Contents", []) if not item["Key"].endswith("/"))
+        objects = {item["Key"]: S3Object(f"s3://{bucket}/{item['Key']}", item["Size"], item["ETag"]) for item in items}
     # As for SageMaker, a prefix that is not a folder selects the keys that start with it.
-    keys = [found for found in keys if found.startswith(folder)] or ([key] if key in keys else keys)
+    keys = [found for found in objects if found.startswith(folder)] or ([key] if key in objects else list(objects))
     root = folder if keys and keys[0].startswith(folder) else key[: key.rfind("/") + 1]
-    paths = {found.removeprefix(root).lstrip("/"): f"s3://{bucket}/{found}" for found in keys}
+    paths = {found.removeprefix(root).lstrip("/"): objects[found] for found in keys}
     # `..` starts with a dot, so this also keeps every path inside the folder that it is downloaded to.
     return {path: found for path, found in paths.items() if not any(map(is_marker, path.split("/")))}
 
@@ -100,7 +111,7 @@ def download(url: str, folder: Path) -> Path:
 
     pool = DaemonThreads(_FILES_AT_ONCE)
     try:
-        objects = list_objects(url)
+        objects = {path: found.url for path, found in list_objects(url).items()}
         if not objects:
             raise UserError(f"{url} holds no data. Check the bucket and the prefix.")
         list(pool.map(fetch, objects, objects.values()))
@@ -111,6 +122,36 @@ def download(url: str, folder: Path) -> Path:
     finally:
         pool.shutdown()
     return folder / next(iter(objects)) if list(objects.values()) == [url] else folder
+
+
+def read_range(source: S3Object, start: int, size: int) -> bytes:
+    """Bytes of the very version that was listed."""
+    errors = require("botocore.exceptions", "aws")
+    broken = (errors.BotoCoreError, require("urllib3.exceptions", "aws").HTTPError)
+    bucket, key = split_url(source.url)
+    for attempt in range(_BODY_ATTEMPTS):
+        time.sleep(0.1 * (2**attempt - 1))
+        with _client(source.url, is_store=False) as s3:
+            try:
+                span = f"bytes={start}-{start + size - 1}"
+                answer = s3.get_object(Bucket=bucket, Key=key, Range=span, IfMatch=source.etag)
+            except errors.ClientError as error:
+                if error.response.get("Error", {}).get("Code") in _CHANGED:
+                    raise changed_while_read(source.url) from None
+                raise
+        with contextlib.closing(answer["Body"]) as body:
+            # Not every store that speaks S3 heeds If-Match.
+            if answer["ETag"].strip('"') != source.etag.strip('"'):
+                raise changed_while_read(source.url)
+            try:
+                data: bytes = body.read()
+            except broken as error:
+                problem = str(error)
+                continue
+        if len(data) == size:
+            return data
+        problem = f"{len(data)} bytes came in place of {size}"
+    raise OSError(errno.EIO, f"its download broke off {_BODY_ATTEMPTS} times: {problem}", source.url)
 
 
 class _Progress:
@@ -132,7 +173,8 @@ def _note_answer(http_response: Any, **_: Any) -> None:
 
 
 @functools.cache
-def _connect() -> Any:
+def _connect(is_store: bool) -> Any:
+    """Streams have a client of their own: its answers must not pass for signs of life from the checkpoints' store."""
     boto3 = require("boto3", "aws")
     retries = {"mode": os.environ.get("AWS_RETRY_MODE", "standard")}
     config = require("botocore.config", "aws").Config(
@@ -143,8 +185,13 @@ def _connect() -> Any:
     )
     # The default session is not safe to share with a script's own threads.
     client = boto3.Session().client("s3", config=config)
-    client.meta.events.register("after-call.s3", _note_answer)
+    if is_store:
+        client.meta.events.register("after-call.s3", _note_answer)
     return client
+
+
+# Two processes on one connection would each get parts of the other's answers.
+os.register_at_fork(after_in_child=_connect.cache_clear)
 
 
 @contextlib.contextmanager
@@ -162,12 +209,12 @@ def _transfers(url: str) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _client(url: str) -> Iterator[Any]:
+def _client(url: str, is_store: bool = True) -> Iterator[Any]:
     """The client, with its failures turned into the OSErrors that a folder would give."""
     errors = require("botocore.exceptions", "aws")
     exhausted = require("s3transfer.exceptions", "aws").RetriesExceededError
     try:
-        yield _connect()
+        yield _connect(is_store)
     except errors.ClientError as error:
         missing = error.response.get("Error", {}).get("Code") in ("404", "NoSuchKey")
         raise OSError(errno.ENOENT if missing else errno.EIO, str(error), url) from None

@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
@@ -21,7 +21,10 @@ from wellcar.settings.arguments import COMMAND, Arguments, is_reserved, read_wor
 from wellcar.settings.command import check_alone, has_command, read_command, with_prefixes
 from wellcar.settings.job_file import JobFile, is_uri, read_job_file
 from wellcar.settings.schema import LaunchSettings, Settings
+from wellcar.settings.stream import has_prefix, setting_of
 from wellcar.settings.values import canonical, merge, names_a_job, validate
+from wellcar.staging import streams
+from wellcar.staging.request import standard_name
 from wellcar.staging.resolve import check_values
 from wellcar.storage.archive import is_archive
 from wellcar.storage.s3 import is_s3
@@ -64,6 +67,8 @@ class Plan(Generic[S]):
     folders: dict[str, Path]
     """Local output folders, which mean nothing in a cloud."""
     section: S
+    streamed: Sequence[str] = ()
+    """The channels that the job is known to stream."""
     follow: bool = True
 
     @property
@@ -156,6 +161,7 @@ def make_plan(
         code=code,
         folders=folders,
         section=section,
+        streamed=_streamed(named, channels, code),
     )
 
 
@@ -220,7 +226,23 @@ def _check_for_likely_task(values: Mapping[str, Any], channels: Mapping[str, Pat
                 raise
             warn(f"{error} The job will fail, unless the saved model's task takes that.")
     elif isinstance(train, Path):
-        check_values(values, channels, likely=[detect_task(Channel("train", train), values)])
+        streamed = bool({"train", "training"}.intersection(_streamed(values, channels, None)))
+        check_values(values, channels, likely=[detect_task(Channel("train", train, streamed), values)])
+
+
+def _streamed(values: Mapping[str, Any], channels: Mapping[str, Path | str], code: Code | None) -> list[str]:
+    """Where the task's file is not at hand, only `wellcar_stream` is surely ours."""
+    given = {name: value for name, value in values.items() if setting_of(name) and not runs_a_script(values)}
+    program, _, label = str((code and code.settings.get("task")) or values.get("task") or "").rpartition(":")
+    saved = values.get("init_from") or values.get("resume_from") or {"init_from", "model"} & channels.keys()
+    if program and code and program in code.files:
+        given = streams.our_values(given, (code.files[program], label))
+    elif program or (saved and not label):
+        given = {name: value for name, value in given.items() if has_prefix(name)}
+    spellings = {standard_name(name, channels): name for name in channels}
+    names = streams.channel_names(given, spellings)
+    streams.check_names(names, spellings)
+    return [spellings[name] for name in names]
 
 
 def _saved_task(location: Path) -> str | None:

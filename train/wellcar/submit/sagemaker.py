@@ -229,7 +229,7 @@ def _channel(plan: Plan[SageMakerSection], name: str, source: str | Upload) -> d
     sharded = plan.section.sharded and name in ("train", "training")
     return {
         "ChannelName": name,
-        "InputMode": plan.section.input_mode if name in plan.channels else "File",
+        "InputMode": _input_mode(plan, name),
         "DataSource": {
             "S3DataSource": {
                 "S3DataType": "S3Prefix",
@@ -238,6 +238,13 @@ def _channel(plan: Plan[SageMakerSection], name: str, source: str | Upload) -> d
             }
         },
     }
+
+
+def _input_mode(plan: Plan[SageMakerSection], name: str) -> str:
+    """In File mode, SageMaker would download a streamed channel before the job starts."""
+    if name in plan.streamed and "input_mode" not in plan.section.model_fields_set:
+        return "FastFile"
+    return plan.section.input_mode if name in plan.channels else "File"
 
 
 def _in_registry(image: str, section: SageMakerSection) -> str:

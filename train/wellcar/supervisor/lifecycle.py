@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import pickle
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -90,7 +91,7 @@ class Supervisor:
         """The job's scratch folder is made in `shared`, if other machines must see it."""
         folder = tempfile.TemporaryDirectory("", ".wellcar-" if shared else "wellcar-", shared, True)
         scratch = Path(self.cleanup.enter_context(folder))
-        return resolve(request, scratch, lambda channels: self._copy_shards(request, channels, scratch))
+        return resolve(request, scratch, lambda channels: self._complete(request, channels, scratch))
 
     def open_run(self, job: Job, request: Request, report: Callable[[Path], None] = write_report) -> Record | None:
         """Check the folders. On host 0, start the run's record, which `run` closes."""
@@ -139,18 +140,26 @@ class Supervisor:
         finally:
             clock.close()
 
-    def _copy_shards(self, request: Request, channels: Channels, scratch: Path) -> Channels:
-        """Where each host was given other files, every host gets them all."""
-        shards = [channels[name] for name, source in request.sources.items() if source.sharded]
-        if not shards or request.settings.script or request.cluster.size == 1:
+    def _complete(self, request: Request, channels: Channels, scratch: Path) -> Channels:
+        """Where each host was given other files, every host gets them all, or a streamed channel's whole listing."""
+        if request.settings.script or request.cluster.size == 1:
             return channels
-        folder = scratch / "shards"
-        program = Program(
-            entry="wellcar.worker.copy_shards:copy_shards", arguments=[shards, folder], signature="sharded data"
-        )
+        sharded = [channel for name, channel in channels.items() if request.sources[name].sharded]
+        completed = []
+        if copied := [channel for channel in sharded if not channel.streamed]:
+            folder = scratch / "shards"
+            self._on_all_hosts("wellcar.worker.copy_shards:copy_shards", [copied, folder], "sharded data", scratch)
+            completed += [Channel(channel.name, folder / channel.name) for channel in copied]
+        if streamed := [channel for channel in sharded if channel.streamed]:
+            result = scratch / "listings"
+            self._on_all_hosts("wellcar.worker.share_listings:share_listings", [streamed, result], "listings", scratch)
+            completed += pickle.loads(result.read_bytes())
+        return channels | {channel.name: channel for channel in completed}
+
+    def _on_all_hosts(self, entry: str, arguments: Sequence[object], signature: str, scratch: Path) -> None:
+        program = Program(entry=entry, arguments=arguments, signature=signature)
         if (outcome := supervise(program, self._hosts, self.deadline, scratch)).code:
             raise _Over(outcome)
-        return channels | {shard.name: Channel(shard.name, folder / shard.name) for shard in shards}
 
     def _leave_shards(self, job: Job, outcome: Outcome) -> None:
         """On a host without the run's record, which writes checkpoints only if the model is sharded."""

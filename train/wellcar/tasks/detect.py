@@ -16,6 +16,7 @@ from wellcar.data import kinds
 from wellcar.data.notices import unsaid
 from wellcar.data.tables.settings import TableSettings
 from wellcar.job.channel import Channel
+from wellcar.settings.stream import STREAMING_TASK
 from wellcar.settings.values import validate
 
 _TELLING_SETTINGS = {
@@ -39,6 +40,8 @@ def detect_task(train: Channel, values: Mapping[str, Any]) -> str:
         if any(name in values for name in names):
             return task
     target = None if values.get("target") in (None, "None", "null") else str(values["target"]).strip('"')
+    if train.streamed:
+        return "tabular" if target else STREAMING_TASK
     # Whatever is wrong with the data, the task's own reader says it better.
     with contextlib.suppress(UserError, ValueError, zipfile.BadZipFile, *kinds.UNPACK_ERRORS):
         files = [file for file in train.files() if not kinds.is_note(file)] or train.files()

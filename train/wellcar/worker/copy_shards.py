@@ -4,8 +4,6 @@ Every host then has the same data, so preprocessing, the order of samples and th
 job, and it can resume on another number of hosts.
 """
 
-import errno
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,12 +12,14 @@ import torch
 import torch.distributed as dist
 
 from wellcar.base import console
+from wellcar.base.errors import JobError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.engine.distributed.world import World, join_world
 from wellcar.job.channel import Channel
 from wellcar.supervisor.outcome import Outcome
 
 _CHUNK = 32 << 20
+_WITHOUT_A_COPY = "With `stream`, lm or a Task that uses wellcar.Shards needs no copy."
 
 
 def copy_shards(heartbeat: Heartbeat, shards: Sequence[Channel], folder: Path) -> Outcome:
@@ -32,12 +32,16 @@ def copy_shards(heartbeat: Heartbeat, shards: Sequence[Channel], folder: Path) -
         )
         # SageMaker's local mode gives every host every file.
         owners = {name: (rank, size) for rank, listing in enumerate(listings) for name, size in listing.items()}
-        console.say(
-            f"Pooling channel {shard.name}: the hosts have {', '.join(str(len(one)) for one in listings)} files."
-        )
+        counts = ", ".join(str(len(one)) for one in listings)
+        console.say(f"Pooling channel {shard.name}: the hosts have {counts} files. {_WITHOUT_A_COPY}")
         (folder / shard.name).mkdir(parents=True)
-        if sum(size for name, (_, size) in owners.items() if name not in listings[world.rank]) > _free(folder):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder / shard.name))
+        needed = sum(size for name, (_, size) in owners.items() if name not in listings[world.rank])
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise JobError(
+                f"The disk of {folder} is too full for the other hosts' files of channel {shard.name}: they take "
+                f"{needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. Give the hosts a larger volume. "
+                f"{_WITHOUT_A_COPY}"
+            )
         for name, (owner, size) in owners.items():
             target = folder / shard.name / name
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -47,10 +51,6 @@ def copy_shards(heartbeat: Heartbeat, shards: Sequence[Channel], folder: Path) -
                 _exchange(world, target, owner, size, heartbeat)
     world.barrier()
     return Outcome()
-
-
-def _free(folder: Path) -> int:
-    return shutil.disk_usage(folder).free
 
 
 def _exchange(world: World, path: Path, owner: int, size: int, heartbeat: Heartbeat) -> None:

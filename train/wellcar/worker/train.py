@@ -27,6 +27,7 @@ from wellcar.journal.events import FILE_NAME
 from wellcar.journal.writer import Journal
 from wellcar.model.replace import holds_complete_model
 from wellcar.settings.schema import Settings
+from wellcar.settings.stream import stream_names
 from wellcar.storage.background import reason
 from wellcar.storage.checkpoint_folder import job_store, local_checkpoints
 from wellcar.storage.store import open_store
@@ -125,6 +126,7 @@ def _start_rank(heartbeat: Heartbeat, job: Job, load: Callable[[Job], Task]) -> 
         _check_enough_gpus(job)
         choose_device(job.settings.device)  # Or what a task's file puts on a GPU would land on GPU 0, on every rank.
     task = load(job)
+    _check_streamed(task.settings, job)
     heartbeat.allow_restarts(_allowed_restarts(task.settings))
     device = choose_device(job.settings.device)
     if device.type == "cpu" and several:
@@ -145,6 +147,20 @@ def _allowed_restarts(settings: Settings) -> int:
     """A task that has a setting of that name gets ours only as `wellcar_restarts`."""
     taken = "restarts" in type(settings).model_fields and "wellcar_restarts" not in settings.model_fields_set
     return 0 if taken else settings.wellcar_restarts
+
+
+def _check_streamed(settings: Settings, job: Job) -> None:
+    """The supervisor fetched the channels without running the task's code, so it may have missed these settings."""
+    streamed = sorted(name for name, channel in job.channels.items() if channel.streamed)
+    missed = {
+        "stream": stream_names(settings) != streamed,
+        "stream_cache": streamed and settings.wellcar_stream_cache != job.settings.wellcar_stream_cache,
+    }
+    for name in filter(missed.get, missed):
+        raise UserError(
+            f"Setting {name} must be known before the task's code runs, and this code may have a {name} of its own. "
+            f"Give --wellcar_{name} for the whole job: neither a task's default nor a sweep can set it."
+        )
 
 
 def _check_enough_gpus(job: Job) -> None:
