@@ -12,7 +12,8 @@ from torch import nn
 from wellcar.base.errors import UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.engine import randomness
-from wellcar.engine.batches.dataset import Batches, DatasetBatches, MicroBatch
+from wellcar.engine.batches.dataset import Batches, MicroBatch
+from wellcar.engine.batches.sources import batches_for
 from wellcar.engine.device import autocast, is_out_of_memory
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import World
@@ -82,7 +83,7 @@ def evaluate(
 def evaluate_dataset(task: Task, model: nn.Module, dataset: Any, device: torch.device, prefix: str) -> dict[str, float]:
     """The finite scores of a saved model, on one process, under names such as `PREFIX_loss`."""
     world, prefix = World(device), prefix.rstrip("_")
-    batches = DatasetBatches(prefix, dataset, task.collate, task.settings, world)
+    batches = batches_for(prefix, dataset, task.collate, task.settings, world)
     return finite(evaluate(Parallel(task, model, world), batches, prefix, Heartbeat()).values)
 
 
