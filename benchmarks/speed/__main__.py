@@ -23,7 +23,7 @@ from wellcar.base.processes import switch_off_telemetry
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        *(paces.mlp, paces.outage, paces.library, paces.cnn, paces.minilm),
+        *(paces.mlp, paces.outage, paces.library, paces.shards, paces.cnn, paces.minilm),
         *(waits.start, waits.end, waits.answers, waits.checkpoint, waits.large_csv),
         *(joined.script_pace, joined.script_start),
     )
@@ -43,7 +43,7 @@ def main() -> int:
     if options.rounds < 1 or options.scale <= 0:
         parser.error("--rounds and --scale must be above 0")
     chosen = options.measures or list(MEASURES)
-    if {"mlp", "outage", "library", "cnn"} & set(chosen) and not (
+    if {"mlp", "outage", "library", "shards", "cnn"} & set(chosen) and not (
         options.fashion / "train-images-idx3-ubyte.gz"
     ).exists():
         parser.error(

@@ -26,6 +26,19 @@ class Mlp(wellcar.Task):
         return nn.functional.cross_entropy(model(batch["features"]), batch["target"])
 
 
+class StreamedMlp(wellcar.Task):
+    def model(self) -> nn.Module:
+        return workloads.mlp()
+
+    def dataset(self, channel: wellcar.Channel) -> wellcar.Shards:
+        from shard_files import sample
+
+        return wellcar.Shards(channel, sample)
+
+    def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
 class StepEnds(wellcar.Callback):
     def __init__(self) -> None:
         self.times: list[float] = []

@@ -90,6 +90,21 @@ def library(bench: Bench) -> list[Verdict]:
     return [Verdict("`Trainer` against a plain loop, to the same weights", ratios(ours, plain), 1.05, True)]
 
 
+def shards(bench: Bench) -> list[Verdict]:
+    import shard_files
+
+    steps, verdicts = _steps(bench, 100), []
+    for title, ending in shard_files.FORMATS.items():
+        folder = shard_files.write(bench.work / ending, ending)
+        job = _mlp_job(bench, steps) | {"task": f"{HERE / 'jobs.py'}:StreamedMlp", "train": folder, "trackers": "none"}
+        by_hand = Contender([sys.executable, HERE / "shard_files.py", folder], steps)
+        found = bench.race({BY_HAND: by_hand, "`wellcar.Shards`": wellcar(**job)})
+        show(found, f"MLP on {title}", "steps/s", 0)
+        theirs, ours = found.values()
+        verdicts.append(Verdict(f"{title} shards, against a hand-written reader", ratios(ours, theirs), 0.9, True))
+    return verdicts
+
+
 def cnn(bench: Bench) -> list[Verdict]:
     steps, size = _steps(bench, 4), 128
     job = {"task": f"{HERE / 'jobs.py'}:Image", "train": bench.fashion, "augment": "none", "lr": 1e-3, **PLAIN}
