@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from wellcar.base.errors import UserError
@@ -106,6 +107,7 @@ def _cut_lines(shard: Shard, size: int) -> Iterator[tuple[Span, int]]:
 
 
 def _choose(channel: Channel, listed: list[Shard]) -> list[Shard]:
+    channel = Channel(channel.name, Path(channel.location))  # Only names are looked at, and it may have no path.
     by_path = {channel.path / shard.name: shard for shard in listed if shard.size}
     files = [by_path[path] for path in own_files(channel, [path for path in by_path if not is_note(path)])]
     known = [shard for shard in files if formats.format_of(shard.name)]
