@@ -1,9 +1,9 @@
 """Tokenize documents and chats into sequences that fit the model, marked as `packing` describes."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -46,27 +46,39 @@ class Passage:
 def starts_with_chat(channel: Channel, encoding: str | None) -> bool:
     for file in corpus_files(channel):
         for _, record in records(file, encoding) if holds_records(file, encoding) else ():
-            return bool(record.keys() & {"messages", "conversations", "instruction"}) or isinstance(
-                record.get("prompt"), list
-            )
+            return is_chat(record)
     return False
 
 
+def is_chat(record: Mapping[str, Any]) -> bool:
+    return bool(record.keys() & {"messages", "conversations", "instruction"}) or isinstance(record.get("prompt"), list)
+
+
 def encode(channel: Channel, tokenizer: Any, length: int, encoding: str | None) -> Iterator[Tokens]:
+    splits = count()
+    yield from cut(_passages(channel, tokenizer, encoding), tokenizer, length, splits.__next__)
+    if split := next(splits):
+        warn(f"Channel {channel.name}: {describe_split(f'{split:,}', length)}")
+
+
+def cut(passages: Iterator[Passage], tokenizer: Any, length: int, on_split: Callable[[], object]) -> Iterator[Tokens]:
     """Each document, cut into sequences of at most `length` tokens. Those with nothing to predict are left out."""
-    rest, split = np.zeros(0, np.int64), 0
-    for passage, tokens in _tokenized(_passages(channel, tokenizer, encoding), tokenizer):
+    rest = np.zeros(0, np.int64)
+    for passage, tokens in _tokenized(passages, tokenizer):
         tokens = np.concatenate([rest, tokens])
-        split += passage.learned is not None and len(tokens) > length
+        if passage.learned is not None and len(tokens) > length:
+            on_split()
         end = len(tokens) - len(tokens) % length if passage.continued else len(tokens)
         rest = tokens[end:]
         pieces = (tokens[start : start + length] for start in range(0, end, length))
         yield from (piece for piece in pieces if (piece[1:] >= 0).any())
-    if split:
-        warn(
-            f"Channel {channel.name}: {split:,} examples are longer than {length:,} tokens and were split, "
-            "so a later part does not see the prompt. Raise --max_length if the model allows."
-        )
+
+
+def describe_split(many: str, length: int) -> str:
+    return (
+        f"{many} examples are longer than {length:,} tokens and were split, "
+        "so a later part does not see the prompt. Raise --max_length if the model allows."
+    )
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
@@ -104,15 +116,18 @@ def _passages(channel: Channel, tokenizer: Any, encoding: str | None) -> Iterato
             if number >= 0:
                 yield Passage("", opens=False)
             continue
-        for where, record in records(file, encoding):
-            try:
-                passage = _passage(record, tokenizer)
-                passage.text.encode()
-            except UserError as error:
-                raise UserError(f"{where}: {error}") from None
-            except UnicodeError:
-                raise UserError(f"{where}: the text holds half of an escaped character, such as \\ud83d.") from None
-            yield passage
+        yield from (record_passage(where, record, tokenizer) for where, record in records(file, encoding))
+
+
+def record_passage(where: str, record: Mapping[str, Any], tokenizer: Any) -> Passage:
+    try:
+        passage = _passage(record, tokenizer)
+        passage.text.encode()
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+    except UnicodeError:
+        raise UserError(f"{where}: the text holds half of an escaped character, such as \\ud83d.") from None
+    return passage
 
 
 def _passage(record: Mapping[str, Any], tokenizer: Any) -> Passage:

@@ -16,7 +16,7 @@ from wellcar.data.text.sequences import Sequences
 from wellcar.engine.task import Loss, Metric
 from wellcar.job.channel import Channel
 from wellcar.tasks import huggingface
-from wellcar.tasks.lm import base, cpu, generation, lora, network, packing, quantize
+from wellcar.tasks.lm import base, cpu, generation, lora, network, packing, quantize, stream
 from wellcar.tasks.lm.encoding import encode, starts_with_chat
 from wellcar.tasks.lm.export import export
 from wellcar.tasks.lm.loss import next_token_loss
@@ -43,10 +43,11 @@ class LanguageModelTask(huggingface.TokenizingTask):
             )
         if self.settings.quantize != "none":
             quantize.check_possible(self, config)
-        length = self.token_limit(1024)
+        length, encoding = self.token_limit(1024), self.settings.encoding
         how = f"LoRA of rank {self.settings.lora_rank}" if self.settings.lora_rank else "all its weights"
         say(f"Tuning {self.settings.model} ({how}) on up to {length:,} tokens a row. See --model and --lora_rank.")
-        data = {"chat": starts_with_chat(train, self.settings.encoding), "commit": huggingface.hub_commit(self)}
+        chat = self._stream(train, length).starts_with_chat() if train.streamed else starts_with_chat(train, encoding)
+        data = {"chat": chat, "commit": huggingface.hub_commit(self)}
         if folder := base.linked_folder(self):
             data["folder"] = folder
         if self.settings.adapter_only:
@@ -63,14 +64,19 @@ class LanguageModelTask(huggingface.TokenizingTask):
             "clip_norm": 1.0,
             "workers": 0,  # The tokens are ready, and slicing them costs less than a process would.
             **cpu.defaults(self),
+            **stream.defaults(self),
         }
 
     def datasets(self) -> dict[str, Any]:
         if "train" in self.channels:
             base.check_settings(self)  # A job that resumes is not prepared, and may ask for another export.
-        sets = {}
+        sets: dict[str, Any] = {}
         for name in ("train", "validation", "test"):
             if name not in self.channels:
+                continue
+            if self.channels[name].streamed:
+                stream.check_settings(self, name)
+                sets[name] = self._stream(self.channels[name], self.max_length)
                 continue
             sequences = self._sequences(self.channels[name])
             chosen = np.arange(len(sequences))
@@ -142,6 +148,9 @@ class LanguageModelTask(huggingface.TokenizingTask):
             if len(prompts[-1]) >= positions:
                 raise UserError(f"Row {number} has {len(prompts[-1]):,} tokens; the model takes {positions - 1:,}.")
         return generation.generate(model, self.tokenizer, prompts, self.settings.max_new_tokens, positions)
+
+    def _stream(self, channel: Channel, length: int) -> stream.StreamedRows:
+        return stream.StreamedRows(channel, self.tokenizer, length, self.settings.pack)
 
     def _sequences(self, channel: Channel) -> Sequences:
         sequences = Sequences(self.scratch / "lm" / channel.name)

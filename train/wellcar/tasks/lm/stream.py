@@ -1,0 +1,130 @@
+"""A streamed corpus: records are tokenized and packed a few at a time, as training needs them."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from wellcar.base.console import say
+from wellcar.base.errors import UserError
+from wellcar.data.notices import notice
+from wellcar.data.shards.ahead import ahead
+from wellcar.data.shards.buffer import Buffer, Place
+from wellcar.data.shards.dataset import Run, Shards
+from wellcar.data.shards.files import Record
+from wellcar.data.shards.formats import LINES, TAR
+from wellcar.engine import randomness
+from wellcar.engine.task import Task
+from wellcar.job.channel import Channel
+from wellcar.tasks.lm import encoding, packing
+from wellcar.tasks.lm.packing import Tokens
+
+# What is packed together. A resume tokenizes that much again.
+_MOST_RECORDS, _MOST_CHARACTERS = 1024, 1 << 19
+
+
+def defaults(task: Task) -> dict[str, Any]:
+    """A stream is too long for several epochs, and only `max_steps` can tell a schedule where it ends."""
+    if not ("train" in task.channels and task.channels["train"].streamed):
+        return {}
+    return {"epochs": 1} if task.settings.max_steps else {"epochs": 1, "schedule": "constant", "warmup": 100}
+
+
+def check_settings(task: Task, channel: str) -> None:
+    if task.settings.encoding:
+        raise UserError(f"Channel {channel} is streamed, so its files must be UTF-8. Leave out encoding, or stream.")
+    if channel == "train" and "validation" not in task.channels:
+        if task.settings.validation_fraction:
+            raise UserError("Nothing can be held out of a stream. Give --validation in place of validation_fraction.")
+        say("No validation channel, and nothing is held out of a stream: the last weights will be saved.")
+
+
+class StreamedRows(Shards):
+    """Its sample is the sequences that share a row."""
+
+    def __init__(self, channel: Channel, tokenizer: Any, length: int, pack: bool) -> None:
+        super().__init__(channel)
+        self._tokenizer, self._length, self._pack = tokenizer, length, pack
+
+    def starts_with_chat(self) -> bool:
+        if not any(self._files.held()):
+            raise UserError(
+                "The first host was given no shard, and lm must see one to tell chats from documents. "
+                "Give at least as many shards as hosts, with no other files among them."
+            )
+        return any(encoding.is_chat(self._fields(record)) for record in itertools.islice(self._in_order(), 1))
+
+    def wellcar_samples(self, items: Sequence[Any]) -> list[Any]:
+        return list(items)
+
+    def wellcar_first(self, count: int) -> list[Any]:
+        """Rows that take the most memory, since any may come later: full ones, of which every token is learned."""
+        return [[np.zeros(self._length, np.int64)]] * count
+
+    def wellcar_tokens(self, samples: Sequence[Any]) -> int:
+        return sum(len(tokens) for row in samples for tokens in row)
+
+    def _runs(self, place: Place, seed: int | None) -> Generator[Run, None, None]:
+        return ahead(self._packed(place, seed))
+
+    def _packed(self, place: Place, seed: int | None) -> Generator[Run, None, None]:
+        first = place.within
+        with contextlib.closing(super()._runs(place, seed)) as runs:
+            for run in runs:
+                buffer, start = run.place(0).buffer, run.first
+                while start < len(run.items):
+                    passages = list(self._passages(run.items[start : start + _MOST_RECORDS]))
+                    order = None if seed is None else randomness.derive(seed, buffer.number, start)
+                    rows, end = self._rows(passages, order), start + len(passages)
+                    yield Run(rows, first, partial(_place_after, buffer, start, end, len(rows)))
+                    start, first = end, 0
+
+    def _passages(self, records: Sequence[Record]) -> Iterator[encoding.Passage]:
+        characters = 0
+        for record in records:
+            passage = encoding.record_passage(self._files.where(record), self._fields(record), self._tokenizer)
+            yield passage
+            characters += len(passage.text)
+            if characters >= _MOST_CHARACTERS:
+                return
+
+    def _rows(self, passages: list[encoding.Passage], seed: int | None) -> list[list[Tokens]]:
+        sequences = list(encoding.cut(iter(passages), self._tokenizer, self._length, self._note_split))
+        indices, lengths = np.arange(len(sequences)), np.array([len(tokens) for tokens in sequences])
+        members: Any = packing.pack(indices, lengths, self._length) if self._pack else indices[:, None]
+        rows = [[sequences[index] for index in row] for row in members]
+        # Packing puts the longest first.
+        return rows if seed is None else [rows[at] for at in np.random.RandomState(seed).permutation(len(rows))]
+
+    def _fields(self, record: Record) -> dict[str, Any]:
+        fields = self._files.decode(record)
+        try:
+            fields = _of_sample(fields) if self._files.formats[record[0]] is TAR else fields
+            if not isinstance(fields, dict):
+                raise UserError('give each record as an object on a line of its own, such as {"text": "..."}.')
+        except UserError as error:
+            raise UserError(f"{self._files.where(record)}: {error}") from None
+        return fields
+
+    def _note_split(self) -> None:
+        notice(f"Warning: Channel {self._files.channel.name}: {encoding.describe_split('some', self._length)}")
+
+
+def _of_sample(files: dict[str, Any]) -> Any:
+    """A `.json` file beside a `.txt` file only describes it."""
+    if "txt" in files:
+        try:
+            return {"text": files["txt"].decode("utf-8-sig")}
+        except UnicodeDecodeError:
+            raise UserError("not UTF-8. Save the file as UTF-8.") from None
+    if "json" not in files:
+        raise UserError("each sample of a tar needs a .txt or a .json file.")
+    assert LINES.decode
+    return LINES.decode(files["json"])
+
+
+def _place_after(buffer: Buffer, start: int, end: int, rows: int, done: int) -> Place:
+    return Place(buffer, end) if done == rows else Place(buffer, start, done)
