@@ -15,6 +15,7 @@ from wellcar.engine.batches.dataset import Batches, RankBatch
 from wellcar.engine.batches.loader import generators_kept
 from wellcar.engine.best import check_monitor
 from wellcar.engine.device import is_out_of_memory
+from wellcar.engine.distributed.drift import Drift
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.divergence import Rewinder
 from wellcar.engine.evaluate import Scores, evaluate, finite
@@ -22,7 +23,11 @@ from wellcar.engine.reporter import Reporter
 from wellcar.engine.saving import Saving
 from wellcar.engine.schedule import Schedule
 from wellcar.engine.state import TrainingState
+from wellcar.engine.step import Taken
 from wellcar.engine.stop import Stopped, StopRequest
+
+# After this many steps of a process the ranks compare their weights, and later at each save and each epoch's end.
+_EARLY_CHECKS = (3, 50)
 
 
 def describe_epochs(done: int) -> str:
@@ -70,12 +75,14 @@ class Loop:
     heartbeat: Heartbeat
     stop: StopRequest
     votes: Votes
+    drift: Drift
     rewinder: Rewinder | None
     paused: float = 0
     """Seconds of this step that were not spent on training, and do not count towards its speed."""
     on_judged: Callable[[int, Mapping[str, float]], None] | None = None
     """Hears the metrics that competed for the best, with the number of their epoch or evaluation."""
     _warm: bool = False
+    _steps_taken: int = 0
     _unsaved: bool = False
     _batches: Iterator[RankBatch] | None = None
 
@@ -179,6 +186,7 @@ class Loop:
 
     def _save(self, wait: bool) -> None:
         self.state.check_sound()
+        self._check_drift()
         self.saving.save(wait=wait)
 
     def _train_on(self, batch: RankBatch) -> bool:
@@ -189,23 +197,38 @@ class Loop:
             return True
         self.schedule.apply(state.step)
         try:
-            loss, count = state.stepper.backward(batch)
+            taken = self._take(batch)
         except RuntimeError as error:
             if not (is_out_of_memory(error) and state.stepper.can_retry and (size := state.batches.shrink())):
                 raise
             what = "each batch is taken" if state.world.size == 1 else f"rank {state.rank} takes its share"
             console.say(f"Out of memory at step {state.step + 1}. From here {what} in pieces of {size}.", any_rank=True)
             return False
-        state.stepper.update()
         for slow in state.stepper.pace.stepped():
             self.reporter.note("slow_rank", step=state.step + 1, **slow)
         self._advance()
         state.stepped()
-        state.meter.add(state.step, loss, count, batch.samples, batch.tokens, state.stepper.readings)
+        readings = state.stepper.readings
+        state.meter.add(state.step, taken.loss, taken.covers, batch.samples, batch.tokens, readings, taken.named)
         self._warm = True
-        for callback in state.callbacks:
-            callback.on_step(state)
+        if state.callbacks:
+            with self.drift.watching():
+                for callback in state.callbacks:
+                    callback.on_step(state)
+        self._steps_taken += 1
+        if self._steps_taken in _EARLY_CHECKS:
+            self._check_drift()
         return True
+
+    def _take(self, batch: RankBatch) -> Taken:
+        state = self.state
+        if not state.stepper.is_own:
+            return state.stepper.take(state, batch)
+        with self.drift.watching():
+            return state.stepper.take(state, batch)
+
+    def _check_drift(self) -> None:
+        self.drift.check(self.state.step, self.state.callbacks)
 
     def _advance(self) -> None:
         self.state.batches.position += 1
@@ -223,8 +246,9 @@ class Loop:
         if not self._cut_short() or state.batches.position == state.batches.steps:
             state.batches.next_epoch()
             state.meter.reset()
-        for callback in state.callbacks:
-            callback.on_epoch(state, metrics)
+        with self.drift.watching():
+            for callback in state.callbacks:
+                callback.on_epoch(state, metrics)
         (state.stop_requested,) = state.world.any(state.stop_requested)
         if self.on_judged and not self.judges_evaluations:
             self.on_judged(epoch, metrics)
@@ -233,6 +257,7 @@ class Loop:
         """Returns the finite metrics. With `eval_every`, the scores among them are the latest evaluation's."""
         state = self.state
         self._drain()
+        self._check_drift()
         scores = self._validate() if self.validation and not self.eval_every else {}
         self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
         metrics = state.world.broadcast({**state.meter.epoch_metrics(), **self._peak_memory(), **scores})

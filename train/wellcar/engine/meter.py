@@ -3,11 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from wellcar.base.errors import Diverged
+from wellcar.engine.optimizers import with_name
 from wellcar.engine.step import Count
 from wellcar.journal.events import Event
 from wellcar.journal.writer import event
@@ -16,10 +17,22 @@ _FLUSH_SECONDS = 0.5
 _HYPERPARAMETERS = ("lr", "weight_decay", "momentum", "dampening", "eps", "alpha", "rho", "lr_decay")
 
 
+class _Waiting(NamedTuple):
+    step: int
+    loss: torch.Tensor
+    covers: Count
+    point: Event | None
+    readings: dict[str, torch.Tensor]
+    named: Mapping[str, tuple[torch.Tensor, torch.Tensor]]
+
+    def numbers(self) -> list[Count]:
+        return [self.loss, self.covers, *self.readings.values(), *(one for pair in self.named.values() for one in pair)]
+
+
 class Meter:
-    def __init__(self, optimizer: torch.optim.Optimizer, log_every: int) -> None:
-        self._optimizer, self._log_every = optimizer, log_every
-        self._pending: list[tuple[int, torch.Tensor, Count, Event | None, dict[str, torch.Tensor]]] = []
+    def __init__(self, optimizers: Mapping[str, torch.optim.Optimizer], log_every: int) -> None:
+        self._optimizers, self._log_every = optimizers, log_every
+        self._pending: list[_Waiting] = []
         self._points: list[Event] = []
         self._logged: dict[str, float] = {}
         self._flushed = time.monotonic()
@@ -31,6 +44,8 @@ class Meter:
     def reset(self) -> None:
         self.sums = dict.fromkeys(("weighted", "count", "total", "samples", "tokens"), 0.0)
         self.seconds = dict.fromkeys(("data", "compute", "evaluation", "checkpoint"), 0.0)
+        self._named: dict[str, list[float]] = {}
+        """The weighted sum and the count of each further loss of a task's own step."""
 
     def add(
         self,
@@ -40,12 +55,13 @@ class Meter:
         samples: int,
         tokens: int = 0,
         readings: Callable[[], dict[str, torch.Tensor]] = dict,
+        named: Mapping[str, tuple[torch.Tensor, torch.Tensor]] | None = None,
     ) -> None:
         """`readings` gives further values, and is called only for a step that is logged."""
         point = None
         if step % self._log_every == 0 or step == 1:
             point = event("metrics", step=step, scope="step", values={"step": step, **self._hyperparameters()})
-        self._pending.append((step, loss, count, point, readings() if point else {}))
+        self._pending.append(_Waiting(step, loss, count, point, readings() if point else {}, named or {}))
         self.sums["samples"] += samples
         self.sums["tokens"] += tokens
 
@@ -71,15 +87,20 @@ class Meter:
         if self._fault:
             raise self._fault
         pending, self._pending = self._pending, []
-        numbers = [item for _, loss, count, _, readings in pending for item in (loss, count, *readings.values())]
-        tensors = [item for item in numbers if isinstance(item, torch.Tensor)]
+        tensors = [item for waiting in pending for item in waiting.numbers() if isinstance(item, torch.Tensor)]
         if not tensors:
             return
         values = iter(torch.stack([tensor.to(tensors[0].device, torch.float32) for tensor in tensors]).tolist())
-        for step, _, given, point, readings in pending:
+        for step, _, given, point, readings, named in pending:
             loss = next(values)
             count = next(values) if isinstance(given, torch.Tensor) else float(given)
             read = {name: next(values) for name in readings}
+            for name in named:
+                mean, covers = next(values), next(values)
+                if covers:
+                    total, covered = self._named.get(name, (0.0, 0.0))
+                    self._named[name] = [total + mean * covers, covered + covers]
+                    read[f"batch_{name}"] = mean
             if not count:
                 continue
             if not math.isfinite(loss):
@@ -106,6 +127,7 @@ class Meter:
     def epoch_metrics(self) -> dict[str, float]:
         return {
             "loss": self.loss,
+            **{name: total / count for name, (total, count) in self._named.items()},
             "total_loss": self.sums["total"],
             "secs_time_per_epoch": sum(self.seconds.values()),
             "samples_per_sec": self._rate("samples"),
@@ -114,12 +136,13 @@ class Meter:
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()
-        return {"sums": self.sums, "seconds": self.seconds}
+        return {"sums": self.sums, "seconds": self.seconds, "named": self._named}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # If the checkpoint did not count tokens, the rest of this epoch's would give a wrong rate.
         uncounted = {"tokens": math.nan if state["sums"]["samples"] else 0.0}
         self.sums, self.seconds = uncounted | state["sums"], dict(state["seconds"])
+        self._named = dict(state.get("named", {}))
 
     def _rate(self, name: str) -> float:
         return self.sums[name] / max(self.seconds["data"] + self.seconds["compute"], 1e-9)
@@ -127,11 +150,12 @@ class Meter:
     def _hyperparameters(self) -> dict[str, float]:
         """Each group's learning rate, and its other numbers when they have changed."""
         found = {}
-        for index, group in enumerate(self._optimizer.param_groups):
+        groups = ((owner, *each) for owner, one in self._optimizers.items() for each in enumerate(one.param_groups))
+        for owner, index, group in groups:
             numbers = {name: group[name] for name in _HYPERPARAMETERS if name in group}
             numbers.update(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
             for key, value in numbers.items():
-                name = f"{key}_group{index}" if index else key
+                name = with_name(key, owner) + (f"_group{index}" if index else "")
                 if isinstance(value, int | float) and (key == "lr" or self._logged.get(name) != value):
                     found[name] = self._logged[name] = value
         return found

@@ -1,6 +1,7 @@
 """Tell people, metric scrapers and the journal what the loop has done. Only rank 0's reporter does anything."""
 
 import contextlib
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -20,7 +21,8 @@ _LINE_SECONDS = 30
 _METRIC_LINE_SECONDS = 60
 # A user's code that logs one of these keeps the name to itself.
 _GIVE_WAY = {"grad_norm", "loss_scale", "tokens_per_sec", "peak_gpu_memory_mb"}
-_PRINTED = ("lr", "grad_norm")
+# With an optimizer's name, if it has one, but only for its first group.
+_PRINTED = re.compile(r"(?!.*_group\d+$|lr_decay)(lr|grad_norm)(_.+)?")
 _DEPTH = 3
 
 
@@ -115,7 +117,7 @@ class Reporter:
         points = meter.flush()
         self.points(points)
         if points:
-            self._unprinted = {name: value for name, value in points[-1]["values"].items() if name in _PRINTED}
+            self._unprinted = {name: value for name, value in points[-1]["values"].items() if _PRINTED.fullmatch(name)}
         if self._is_main:
             self._print_now_and_then(meter.latest)
             self.progress.show(epoch, step, meter.loss, meter.token_rate)

@@ -19,17 +19,20 @@ from wellcar.engine.checkpoint.checkpointer import check_finite
 from wellcar.engine.checkpoint.checkpoints import Checkpoints
 from wellcar.engine.device import describe_device, matrix_products
 from wellcar.engine.diagnostics import Profile
+from wellcar.engine.distributed.drift import Drift
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.divergence import Rewinder, advise, describe_skips, sound_checkpoint
 from wellcar.engine.evaluate import finite, has_chart
 from wellcar.engine.loop import Length, Loop, describe_epochs
 from wellcar.engine.meter import Meter
+from wellcar.engine.own_step import choose_stepper
 from wellcar.engine.reporter import Progress, Reporter, count_parameters, describe_scores
 from wellcar.engine.saving import Saving
 from wellcar.engine.schedule import Schedule
 from wellcar.engine.state import TrainingState
-from wellcar.engine.step import Stepper, compile_model
+from wellcar.engine.step import called_parts, compile_model
+from wellcar.engine.step_choice import has_loss
 from wellcar.engine.stop import Stopped, StopRequest
 from wellcar.engine.task import Callback
 from wellcar.journal.writer import Journal
@@ -80,17 +83,23 @@ class Session:
         default = "loss" if settings.patience else None
         if validation and (keep_best or settings.patience):
             default = "val_loss"
+        stepper = choose_stepper(parallel, optimizers, settings)
+        if stepper.is_own and len(sets) > 1 and not has_loss(parallel.task):
+            raise UserError(
+                f"There is {'validation' if validation else 'test'} data, but {type(parallel.task).__name__} has no "
+                "loss(self, model, batch) to score it with. Define that beside train_step, or leave the data out."
+            )
         if settings.compile:
             # FSDP's hooks around each block cannot be compiled, and like blocks share one graph.
-            for part in parallel.blocks or [parallel.model]:
+            for part in called_parts(parallel.model) if stepper.is_own else parallel.blocks or [parallel.model]:
                 compile_model(part, settings.compile_mode)
         # Hosts may have been given different ones.
         log_every, checkpoint_every = world.broadcast((settings.log_every, settings.checkpoint_every))
         self.io = io
         self.state = TrainingState(
-            stepper=Stepper(parallel, optimizers, settings),
+            stepper=stepper,
             batches=train,
-            meter=Meter(optimizers[""], log_every),
+            meter=Meter(optimizers, log_every),
             best=Best.of(settings, default),
             callbacks=callbacks,
             checkpoints=io.checkpoints,
@@ -113,6 +122,7 @@ class Session:
             heartbeat=io.heartbeat,
             stop=StopRequest(io.heartbeat, io.supervised, alone=world.size == 1),
             votes=Votes(world),
+            drift=Drift(parallel, optimizers.values()),
             rewinder=Rewinder(self.state, length.total_steps, reporter, io.heartbeat) if rewinds else None,
         )
         self.can_go_on = io.supervised
@@ -226,6 +236,8 @@ class Session:
         monitor = state.best.monitor
         if not monitor or state.step:
             return
+        if state.stepper.is_own and not monitor.startswith("val_"):
+            return  # Some of its losses may come only later in the epoch.
         if monitor not in names and validation:
             declared = [f"val_{name}" for name in state.parallel.task.metrics()]
             names += declared if monitor in declared else list(self.loop.evaluate(validation, "val").values)[1:]

@@ -2,21 +2,32 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from wellcar.base.errors import UserError
 from wellcar.engine import shortcuts
 from wellcar.engine.batches.dataset import MicroBatch, RankBatch
 from wellcar.engine.device import autocast
 from wellcar.engine.distributed.pace import Pace
 from wellcar.engine.distributed.parallel import Parallel
-from wellcar.engine.task import Loss
+from wellcar.engine.optimizers import needs_closure
+from wellcar.engine.task import Loss, Run
 from wellcar.settings.schema import Settings
 
 Count = int | float | torch.Tensor
+FP16_CLOSURE = "An optimizer that takes a closure does not work with fp16's loss scale. Set precision to bf16 or fp32."
+
+
+class Taken(NamedTuple):
+    """A global batch's mean loss and the count that it covers, and the same of a task's further losses by name."""
+
+    loss: torch.Tensor
+    covers: Count
+    named: Mapping[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
 
 def weigh(loss: Loss, micro_batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
@@ -29,6 +40,9 @@ def weigh(loss: Loss, micro_batch: MicroBatch) -> tuple[torch.Tensor, torch.Tens
 
 
 class Stepper:
+    is_own = False
+    """Whether the step is the task's `train_step`."""
+
     def __init__(self, parallel: Parallel, optimizers: Mapping[str, torch.optim.Optimizer], settings: Settings) -> None:
         self.optimizers, optimizer = optimizers, next(iter(optimizers.values()))
         self.parallel, self.optimizer, self._world = parallel, optimizer, parallel.world
@@ -37,19 +51,39 @@ class Stepper:
         self.usual_count: float | None = None if self.scaler else settings.batch_size
         """Divides each micro-batch's loss until the batch's real count is known. Only fp16 needs it to be close."""
         self._clip_norm, self._graphed = settings.clip_norm, uses_cuda_graphs(settings)
-        self._norm: Any = None
-        self._sending = False
+        self._norms: dict[str, Any] = {}
+        self.kept: Mapping[str, Any] = {}
+        """What else of the step belongs in a checkpoint, by name. Each has `state_dict`."""
+        self._needs_closure = not self.is_own and needs_closure(optimizer)
+        if self._needs_closure and self.scaler:
+            raise UserError(FP16_CLOSURE)
+        if self._needs_closure and parallel.sharded:
+            raise UserError(f"{type(optimizer).__name__} does not work with strategy {settings.strategy}. Use ddp.")
+        self._sending = self._updating = False
         self.pace = Pace(parallel)
-        parallel.train_with(optimizer)
+        parallel.train_with(optimizers.values(), own_step=self.is_own)
 
     @property
     def can_retry(self) -> bool:
         """Whether this rank can take the step that has just failed again, while the others wait."""
-        return not (self._sending or self.parallel.ranks_meet)
+        return not (self._sending or self._updating or self.parallel.ranks_meet)
+
+    def take(self, run: Run, share: RankBatch) -> Taken:
+        self._updating = False
+        if self._needs_closure:
+            return self._take_with_closure(share)
+        taken = Taken(*self.backward(share))
+        self._updating = True
+        self.update()
+        return taken
+
+    def backward_from(self, loss: torch.Tensor | Loss, **options: Any) -> None:
+        raise UserError("run.backward works only inside Task.train_step(run, batch).")
 
     def backward(self, share: RankBatch) -> tuple[torch.Tensor, Count]:
         """Leave the gradients of the global batch's mean loss. Returns that loss, and the count that it covers."""
         self.pace.loaded(share)
+        self.parallel.follow_training()
         shortcuts.zero_grad(self.optimizer)
         if self._world.size > 1 or len(share.micro_batches) > 1:
             return self._accumulate(share.micro_batches)
@@ -60,9 +94,7 @@ class Stepper:
 
     def update(self) -> None:
         if self._clip_norm:
-            if self.scaler:
-                self.scaler.unscale_(self.optimizer)
-            self._norm = torch.nn.utils.clip_grad_norm_(self.parallel.model.parameters(), self._clip_norm)
+            self._clip_model()
         if self.scaler:
             self.scaler.step(self.optimizer)
             self.scaler.update()
@@ -71,12 +103,34 @@ class Stepper:
 
     def readings(self) -> dict[str, torch.Tensor]:
         """The last step's gradient norm and loss scale, still on the device. Every rank must call this alike."""
-        found = {}
-        if self._norm is not None:
-            found["grad_norm"] = self._norm.full_tensor() if hasattr(self._norm, "full_tensor") else self._norm
+        found = {name: one.full_tensor() if hasattr(one, "full_tensor") else one for name, one in self._norms.items()}
         if self.scaler:
-            found["loss_scale"] = self.scaler.scale(torch.ones((), device=self._world.device))
+            found["loss_scale"] = self._scale()
         return found
+
+    def _scale(self) -> torch.Tensor:
+        assert self.scaler
+        return self.scaler.scale(torch.ones((), device=self._world.device))
+
+    def _clip_model(self) -> None:
+        if self.scaler:
+            self.scaler.unscale_(self.optimizer)
+        self._norms["grad_norm"] = torch.nn.utils.clip_grad_norm_(self.parallel.model.parameters(), self._clip_norm)
+
+    def _take_with_closure(self, share: RankBatch) -> Taken:
+        """The loss is the whole batch's, so a line search goes alike on all ranks. The first one is reported."""
+        found: list[Taken] = []
+
+        def closure() -> torch.Tensor:
+            with torch.enable_grad():
+                found.append(Taken(*self.backward(share)))
+            self._updating = True
+            if self._clip_norm:
+                self._clip_model()
+            return found[-1].loss
+
+        self.optimizer.step(closure=closure)  # type: ignore[arg-type]
+        return found[0]
 
     def _accumulate(self, micro_batches: list[MicroBatch]) -> tuple[torch.Tensor, torch.Tensor]:
         replicas, last = self.parallel.replicas, micro_batches[-1]
@@ -130,6 +184,13 @@ class Stepper:
 
     def _backward(self, value: torch.Tensor) -> None:
         (self.scaler.scale(value) if self.scaler else value).backward()
+
+
+def called_parts(model: nn.Module) -> list[nn.Module]:
+    """A model for a task's own step may only hold the networks that are called, as a ModuleDict does."""
+    if type(model).forward is not nn.Module.forward:
+        return [model]
+    return [part for child in model.children() for part in called_parts(child)]
 
 
 def compile_model(model: nn.Module, mode: str) -> None:

@@ -14,13 +14,18 @@ from wellcar.settings import schema
 
 
 class Run(Protocol):
-    """What a callback sees of the loop."""
+    """What a callback, or a task's `train_step`, sees of the loop."""
 
     @property
     def model(self) -> nn.Module: ...
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer: ...
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The first, if there are several."""
+
+    @property
+    def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
+        """By the names that `Task.optimizer` gave them. A lone one has the empty name."""
 
     @property
     def step(self) -> int:
@@ -32,6 +37,12 @@ class Run(Protocol):
 
     @property
     def rank(self) -> int: ...
+
+    def backward(self, loss: "torch.Tensor | Loss", **options: Any) -> None:
+        """In `train_step`, `loss.backward(**options)` outside autocast, and with fp16's loss scale.
+
+        The ranks' gradients are weighted by the `count` of a Loss, and otherwise by their samples.
+        """
 
     def stop(self) -> None:
         """Finish as early stopping does, at the end of this epoch. Any one rank may ask."""
@@ -101,6 +112,9 @@ class Task:
 
     The loop calls `prepare`, `defaults`, `datasets` and `model` in that order. A saved model is rebuilt from
     `settings` and `state` alone, so `model` and `predict` must not depend on the other calls.
+
+    Define `train_step(self, run, batch)` to take each step yourself: call `backward`, step `run.optimizers`, and return
+    the loss or a dict of losses. `loss` then only scores. This class has no such method, which would hide a mixin's.
     """
 
     Settings: ClassVar[type[schema.Settings]] = schema.Settings
@@ -175,8 +189,11 @@ class Task:
         """
         return None
 
-    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
-        """An optimizer in place of the one that the settings describe. The schedule still applies."""
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer] | None:
+        """An optimizer in place of the one that the settings describe, or several by name for `train_step`.
+
+        The schedule still applies.
+        """
         return None
 
     def callbacks(self) -> Sequence[Callback]:

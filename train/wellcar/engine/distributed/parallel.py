@@ -1,7 +1,8 @@
 """A model across ranks: copied (DDP) or sharded (FSDP2)."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import gc
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from wellcar.base.errors import UserError
 from wellcar.engine.batches.dataset import MicroBatch
 from wellcar.engine.device import choose_precision, evaluating
 from wellcar.engine.distributed import sharding
+from wellcar.engine.distributed.averaging import from_first_rank
 from wellcar.engine.distributed.batch_norm import SharedBatchNorm, is_batch_norm
 from wellcar.engine.distributed.replicas import Replicas
 from wellcar.engine.distributed.world import World
+from wellcar.engine.optimizers import parameters_of
 from wellcar.engine.task import Loss, Task
 
 
@@ -58,8 +61,13 @@ class Parallel:
         self._objective, self._share_norms = _Objective(task, model), share_norms
         self.ranks_meet = world.size > 1
         """Whether they may meet inside the model. They then take equally many micro-batches, and retry none."""
-        self.outside: list[nn.Parameter] = []
-        """What the optimizer trains beside the model, such as a loss's own parameters."""
+        self.parameters: list[nn.Parameter] = []
+        """`every_parameter` as `follow_training` last found it."""
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._own_step = False
+        self._followed: tuple[list[bool], list[int]] | None = None
+        self._first_trained: set[nn.Parameter] = set()
+        self._replicated: set[nn.Parameter] = set()
         if task.settings.channels_last:
             if self.sharded:
                 raise UserError(
@@ -75,20 +83,80 @@ class Parallel:
         else:
             model.to(world.device)
 
-    def train_with(self, optimizer: torch.optim.Optimizer) -> None:
-        """From here on, whatever the optimizer trains is kept equal on all ranks, in the model or not."""
+    @property
+    def outside(self) -> list[nn.Parameter]:
+        """What the optimizers train beside the model, such as a loss's own parameters."""
         inside = set(self.model.parameters())
-        held = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        self.outside = [parameter for parameter in held if parameter not in inside and parameter.requires_grad]
-        if self.sharded and self.outside:
+        return [parameter for parameter in self._held() if parameter not in inside and parameter.requires_grad]
+
+    def every_parameter(self) -> list[nn.Parameter]:
+        """The model's, and then the optimizers' others, whether or not they are frozen."""
+        return list(dict.fromkeys([*self.model.parameters(), *self._held()]))
+
+    def train_with(self, optimizers: Iterable[torch.optim.Optimizer], own_step: bool = False) -> None:
+        """From here on, whatever the optimizers train is kept equal on all ranks, in the model or not."""
+        self._optimizers, self._own_step = list(optimizers), own_step
+        if own_step and self.world.size > 1:
+            if any(map(nn.parameter.is_lazy, self.model.parameters())):
+                raise UserError(
+                    "On several processes, train_step needs a model without lazy layers. "
+                    "Give the layers their sizes, or call the model once in model()."
+                )
+            from_first_rank(self.model.buffers())
+        self.follow_training()
+
+    def follow_training(self) -> None:
+        """Before each step, since a callback may have unfrozen a parameter or given one to an optimizer."""
+        if self.world.size == 1 and not self._own_step:
+            return
+        if self._followed == self._what_is_trained():
+            return
+        earlier, self.parameters = set(self.parameters), self.every_parameter()
+        self._followed = self._what_is_trained()
+        if self.sharded:
+            self._check_sharded()
+        elif self.world.size > 1:
+            new = [parameter for parameter in self.parameters if parameter not in earlier]
+            for parameter in new:
+                parameter.data = parameter.data.to(self.world.device)
+            # Each rank has made a new layer from its own random numbers. The first DDP sends what it is given.
+            if self._own_step or self.replicas:
+                from_first_rank(new)
+            if not self._own_step:
+                self._replicate()
+
+    def _what_is_trained(self) -> tuple[list[bool], list[int]]:
+        held = [id(one) for optimizer in self._optimizers for one in parameters_of(optimizer)]
+        return [parameter.requires_grad for parameter in self.parameters], held
+
+    def _held(self) -> list[nn.Parameter]:
+        return list(dict.fromkeys(one for optimizer in self._optimizers for one in parameters_of(optimizer)))
+
+    def _check_sharded(self) -> None:
+        if self.outside or any(one.requires_grad and not hasattr(one, "device_mesh") for one in self.parameters):
             raise UserError(
-                "The optimizer has parameters that are not in the model, and strategy "
+                "The optimizer has parameters that are not in the model as model() made it, and strategy "
                 f"{self.task.settings.strategy} would train them apart on each rank. Put them in the model, or use ddp."
             )
-        if self.world.size > 1 and not self.sharded:
-            for parameter in self.outside:
-                parameter.data = parameter.data.to(self.world.device)
-            self.replicas = Replicas(self._objective, self.outside, self.world.device)
+
+    def _replicate(self) -> None:
+        """DDP sends the gradients of what it was built with. That keeps what was trained at the start, so that freezing
+        needs no new one, and a resumed job has the same buckets."""
+        is_first = self.replicas is None
+        trained = {one for one in self.parameters if one.requires_grad or one in self._first_trained}
+        if is_first:
+            self._first_trained = trained
+        elif trained == self._replicated:
+            return
+        else:
+            for parameter in self.parameters:
+                parameter.grad = None  # They are views of the old buckets.
+            self.replicas = None
+            gc.collect()  # DDP takes its hooks off the parameters when it is deleted.
+        inside = set(self.model.parameters())
+        outside = [parameter for parameter in self.parameters if parameter in trained and parameter not in inside]
+        self.replicas = Replicas(self._objective, outside, self.world.device, trained, is_first)
+        self._replicated = trained
 
     def loss(self, micro_batch: MicroBatch, training: bool) -> Loss:
         if not (self.sharded or (training and self.world.size > 1)):
@@ -99,8 +167,7 @@ class Parallel:
 
     def gradients(self) -> list[torch.Tensor]:
         """This rank's own part of each gradient."""
-        parameters = (*self.model.parameters(), *self.outside)
-        gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        gradients: list[Any] = [one.grad for one in self.every_parameter() if one.grad is not None]
         return [gradient.to_local() for gradient in gradients] if self.sharded else gradients
 
     def statistics(self) -> dict[str, torch.Tensor]:

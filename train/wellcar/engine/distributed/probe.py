@@ -18,6 +18,7 @@ from wellcar.engine.batches.dataset import DatasetBatches, MicroBatch
 from wellcar.engine.device import autocast, is_out_of_memory
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.nests import count_bytes
+from wellcar.engine.step_choice import takes_own_step
 
 # The rest is for fragmentation, for compiling, and for NCCL's later buffers.
 _USABLE = 0.9
@@ -29,6 +30,8 @@ def probe(parallel: Parallel, batches: DatasetBatches) -> Exception | None:
 
     That is no fault yet, since a loss may need more samples. A real fault comes again in the first step.
     """
+    if takes_own_step(parallel.task):
+        return None  # It cannot be tried without changing the weights, and has no micro-batches.
     with _without_trace(parallel):
         before = _collectives_so_far()
         size, error = smallest_size(parallel, batches)

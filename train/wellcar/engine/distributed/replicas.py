@@ -5,7 +5,7 @@ them after it: the same buckets then travel in the same order. That is slower, b
 taken again when it runs out of memory, and it can hold a reentrant checkpoint, which DDP cannot see into.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -34,15 +34,33 @@ class _Root(nn.Module):
 
 
 class Replicas:
-    def __init__(self, objective: nn.Module, outside: Sequence[nn.Parameter], device: torch.device) -> None:
-        """`outside` are parameters that are trained but are not the model's, such as those of a loss."""
+    def __init__(
+        self,
+        objective: nn.Module,
+        outside: Sequence[nn.Parameter],
+        device: torch.device,
+        trained: Collection[nn.Parameter],
+        is_first: bool,
+    ) -> None:
+        """`outside` are parameters that are trained but are not the model's, such as those of a loss.
+
+        Only the gradients of the `trained` travel. The first Replicas of a model gives each rank the weights of rank 0.
+        """
+        frozen = [parameter for parameter in trained if not parameter.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad = True
         # Without the first option DDP rebuilds its buckets after a process's first step, which changes the order of
         # its sums: a resume on three or more ranks would not be exact.
         self.ddp = nn.parallel.DistributedDataParallel(
-            _Root(objective, outside, device), find_unused_parameters=True, gradient_as_bucket_view=True
+            _Root(objective, outside, device),
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+            init_sync=is_first,
         )
+        for parameter in frozen:
+            parameter.requires_grad = False
         # Not as an argument, which would also leave the buffers unequal at the start.
-        self.ddp.broadcast_buffers = self._shares_buffers = _trains_with_buffers(objective)
+        self.ddp.broadcast_buffers = self._shares_buffers = bool(training_buffers(objective))
         self._reentrant: bool | None = None
         self._steps = 0
         self._fitted = (0, 0)
@@ -80,11 +98,11 @@ class Replicas:
             self._fitted = max(total, before[0]), max(each, before[1])
 
 
-def _trains_with_buffers(model: nn.Module) -> bool:
+def training_buffers(model: nn.Module) -> list[torch.Tensor]:
     """Batch norm only writes its statistics as it trains, and a buffer that is not saved is a constant."""
     saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     others = (module for module in model.modules() if not is_batch_norm(module))
-    return any(id(buffer) in saved for module in others for buffer in module.buffers(recurse=False))
+    return [buffer for module in others for buffer in module.buffers(recurse=False) if id(buffer) in saved]
 
 
 def _extent(micro_batch: MicroBatch) -> tuple[int, int]:

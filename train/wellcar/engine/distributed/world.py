@@ -43,6 +43,13 @@ class World:
         dist.all_reduce(votes, group=self.control)
         return tuple(map(bool, votes.tolist()))
 
+    def sum(self, numbers: list[int]) -> list[int]:
+        """Each number's sum over the ranks."""
+        sums = torch.tensor(numbers, dtype=torch.int32)
+        if self.size > 1:
+            dist.all_reduce(sums, group=self.control)
+        return sums.tolist()
+
     def barrier(self) -> None:
         self.any(False)
 
