@@ -210,6 +210,7 @@ class Loop:
         state.stepped()
         readings = state.stepper.readings
         state.meter.add(state.step, taken.loss, taken.covers, batch.samples, batch.tokens, readings, taken.named)
+        self.schedule.release()
         self._warm = True
         if state.callbacks:
             with self.drift.watching():
@@ -239,19 +240,26 @@ class Loop:
         state, epoch = self.state, self.state.epoch + 1
         if not state.batches.position:
             raise UserError(f"The loader gave no batch in epoch {epoch}. It is empty, or can be read only once.")
+        if state.scored_at == state.step and not self._cut_short():
+            # A stream's last batch came just at max_steps, which has since been raised. The epoch has been reported.
+            self._next_epoch()
+            return
         if self.eval_every and state.evaluated_at != state.step and self.length.reached(epoch, state.step):
             self._evaluate_step()
         metrics = self._report_epoch(epoch)
         # An epoch that max_steps cut short stays open, so that a higher limit goes on from the same batch.
         if not self._cut_short() or state.batches.position == state.batches.steps:
-            state.batches.next_epoch()
-            state.meter.reset()
+            self._next_epoch()
         with self.drift.watching():
             for callback in state.callbacks:
                 callback.on_epoch(state, metrics)
         (state.stop_requested,) = state.world.any(state.stop_requested)
         if self.on_judged and not self.judges_evaluations:
             self.on_judged(epoch, metrics)
+
+    def _next_epoch(self) -> None:
+        self.state.batches.next_epoch()
+        self.state.meter.reset()
 
     def _report_epoch(self, epoch: int) -> dict[str, float]:
         """Returns the finite metrics. With `eval_every`, the scores among them are the latest evaluation's."""

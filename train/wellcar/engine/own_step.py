@@ -94,7 +94,7 @@ class OwnStepper(Stepper):
 
     def backward_from(self, loss: torch.Tensor | Loss, **options: Any) -> None:
         if self._micro_batch is None:
-            return super().backward_from(loss)
+            super().backward_from(loss)
         value, self._count = (loss.value, loss.count) if isinstance(loss, Loss) else (loss, None)
         with self._autocast(enabled=False), self._counted(), self._scaled():
             (self.scaler.scale(value) if self.scaler else value).backward(**options)

@@ -96,6 +96,9 @@ class Session:
         # Hosts may have been given different ones.
         log_every, checkpoint_every = world.broadcast((settings.log_every, settings.checkpoint_every))
         self.io = io
+        steps_alone = settings.max_steps and "epochs" not in settings.model_fields_set
+        length = Length(None if steps_alone else settings.epochs, settings.max_steps, train.steps)
+        schedule = Schedule(optimizers, settings, length.total_steps)
         self.state = TrainingState(
             stepper=stepper,
             batches=train,
@@ -104,16 +107,15 @@ class Session:
             callbacks=callbacks,
             checkpoints=io.checkpoints,
             journal=io.journal,
+            schedule=schedule,
         )
-        steps_alone = settings.max_steps and "epochs" not in settings.model_fields_set
-        length = Length(None if steps_alone else settings.epochs, settings.max_steps, train.steps)
         progress = Progress(length.total_steps, length.total_epochs, io.attended and sys.stderr.isatty())
         reporter = Reporter(io.journal, progress, world.is_main)
         rewinds = world.broadcast(settings.wellcar_on_divergence) == "rewind"
         self.loop = Loop(
             state=self.state,
             length=length,
-            schedule=Schedule(optimizers, settings, length.total_steps),
+            schedule=schedule,
             validation=validation,
             eval_every=settings.wellcar_eval_every,
             eval_on_start=settings.wellcar_eval_on_start,
@@ -141,8 +143,7 @@ class Session:
             state.world.barrier()
             loop.heartbeat.step = state.step
             loop.heartbeat.beat(Phase.FIRST_STEP)
-            for callback in state.callbacks:
-                callback.on_start(state)
+            state.start()
             self._announce()
             if self.io.checkpoints:
                 state.checkpointer.check_savable()

@@ -24,7 +24,7 @@ from wellcar.engine.meter import Meter
 from wellcar.engine.optimizers import param_groups
 from wellcar.engine.schedule import Schedule
 from wellcar.engine.step import Stepper
-from wellcar.engine.task import Callback
+from wellcar.engine.task import Callback, Loss
 from wellcar.journal.writer import Journal
 from wellcar.storage.checkpoint_files import check_version
 
@@ -79,6 +79,9 @@ class TrainingState:
             callback.on_start(self)
         if self._average:
             self._average.begin()
+
+    def backward(self, loss: torch.Tensor | Loss, **options: Any) -> None:
+        self.stepper.backward_from(loss, **options)
 
     def stop(self) -> None:
         self.stop_requested = True
@@ -209,6 +212,7 @@ class TrainingState:
         if stepper.scaler:
             parts["scaler"] = Part.of(Kind.REPLICATED, stepper.scaler)
             parts["usual_count"] = Part.attribute(Kind.REPLICATED, stepper, "usual_count")
+        parts |= {name: Part.of(Kind.REPLICATED, item) for name, item in stepper.kept.items()}
         for index, callback in enumerate(item for item in self.callbacks if hasattr(item, "state_dict")):
             parts[f"callback {index} {type(callback).__name__}"] = Part.of(Kind.UNKNOWN, callback)
         return parts | {

@@ -14,7 +14,7 @@ from wellcar.engine.batches.dataset import MicroBatch, RankBatch
 from wellcar.engine.device import autocast
 from wellcar.engine.distributed.pace import Pace
 from wellcar.engine.distributed.parallel import Parallel
-from wellcar.engine.optimizers import needs_closure
+from wellcar.engine.optimizers import needs_closure, parameters_of
 from wellcar.engine.task import Loss, Run
 from wellcar.settings.schema import Settings
 
@@ -115,7 +115,10 @@ class Stepper:
     def _clip_model(self) -> None:
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
-        self._norms["grad_norm"] = torch.nn.utils.clip_grad_norm_(self.parallel.model.parameters(), self._clip_norm)
+        # Nothing zeroes the gradients of the others, which would grow until they made up the whole norm.
+        held = set(parameters_of(self.optimizer))
+        clipped = [parameter for parameter in self.parallel.model.parameters() if parameter in held]
+        self._norms["grad_norm"] = torch.nn.utils.clip_grad_norm_(clipped, self._clip_norm)
 
     def _take_with_closure(self, share: RankBatch) -> Taken:
         """The loss is the whole batch's, so a line search goes alike on all ranks. The first one is reported."""
