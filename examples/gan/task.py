@@ -44,9 +44,8 @@ class DigitsGan(wellcar.Task):
         return wellcar.Arrays({"image": np.concatenate([np.load(file) for file in channel.files()])})
 
     def optimizer(self, model):
-        return {
-            name: torch.optim.Adam(part.parameters(), self.settings.lr, (0.5, 0.999)) for name, part in model.items()
-        }
+        lr = self.settings.lr
+        return {name: torch.optim.Adam(part.parameters(), lr, betas=(0.5, 0.999)) for name, part in model.items()}
 
     def train_step(self, run, batch):
         generator, discriminator, real = run.model["generator"], run.model["discriminator"], batch["image"]

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import wellcar
 from support.media import prepared
+from support.own_steps import Clipping, trained
 from wellcar.engine import meter
 from wellcar.engine.distributed.world import World
 from wellcar.engine.session import RunIO
@@ -110,4 +111,14 @@ def test_the_library_reads_nothing_between_flushes():
     optimizer = torch.optim.SGD(network.parameters(), 0.1)
     batches = [(torch.ones(2, 4), torch.ones(2, 1))] * 6
     wellcar.Trainer(callbacks=[watched], log_every=1).run(batches, network, optimizer, torch.nn.MSELoss(), 1)
+    assert watched.reads.found == []
+
+
+def test_an_own_step_reads_nothing_between_flushes():
+    class Fused(Clipping):
+        def optimizer(self, model):
+            return {name: torch.optim.Adam(part.parameters(), fused=True) for name, part in model.items()}
+
+    watched = SecondToFifthStep()
+    trained(Fused, callbacks=[watched], batch_size=2, epochs=1, clip_norm=1, precision="fp16")
     assert watched.reads.found == []

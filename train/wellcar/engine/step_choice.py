@@ -1,7 +1,6 @@
 """Whether the loop calls a task's `train_step`. Earlier releases did not, so a task may use that name for itself."""
 
 import ast
-import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
@@ -49,7 +48,6 @@ def _fits(task: Task) -> bool:
     return list(inspect.signature(getattr(task, NAME)).parameters) == ["run", "batch"]
 
 
-@functools.cache
 def _reference(kind: type) -> str | None:
     """A place that uses the name, in the modules that are loaded from the folders of the task's classes."""
     for file in _own_files(kind):

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from wellcar.base.errors import UserError
 from wellcar.engine.batches.arrays import Arrays
 from wellcar.engine.batches.dataset import DatasetBatches, MicroBatch, RankBatch, Tokenized
 from wellcar.engine.device import autocast, choose_precision
@@ -18,9 +20,11 @@ from wellcar.engine.distributed import probe, sharding
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.world import World
 from wellcar.engine.nests import count_bytes, tensors_in
-from wellcar.engine.optimizers import build_optimizer
+from wellcar.engine.optimizers import needs_closure, task_optimizers
+from wellcar.engine.own_step import choose_stepper
 from wellcar.engine.randomness import CPU
 from wellcar.engine.step import Stepper
+from wellcar.engine.step_choice import takes_own_step
 from wellcar.engine.task import Task
 from wellcar.estimate import cuda
 from wellcar.estimate.fakes import Fakes, fake_ranks
@@ -85,7 +89,7 @@ class Weights:
 class Footprint:
     weights: Weights
     optimizer: int
-    """The bytes of its whole state."""
+    """The bytes of the optimizers' whole state, and of the averaged weights."""
     peak: int
     """Of one rank's tensors."""
     precision: str
@@ -103,6 +107,9 @@ class _Rank0(World):
 
     def any(self, *flags: bool) -> tuple[bool, ...]:
         return flags
+
+    def sum(self, numbers: list[int]) -> list[int]:
+        return [number * self.size for number in numbers]
 
     def broadcast(self, value: Any) -> Any:
         return value
@@ -174,10 +181,11 @@ def take_steps(task: Task, datasets: Mapping[str, Any], place: Placement) -> Foo
             use_flash(task, model, card)
         resident = fakes.reserve(sum(_resident_bytes(data, place) for data in datasets.values()))
         parallel = _place(task, model, sets, place, fakes)
-        optimizer = task.optimizer(model) or build_optimizer(model, task.settings)
-        if card:
-            cuda.with_cuda_kernels(optimizer)
-        stepper, train = Stepper(parallel, {"": optimizer}, task.settings), sets["train"]
+        optimizers = _optimizers(task, model, on_gpu=bool(card))
+        stepper, train = choose_stepper(parallel, optimizers, task.settings), sets["train"]
+        run, shards = _first_run(stepper), place.shards(task.settings.strategy)
+        average_bytes, swapped_bytes = _average_bytes(task, model)
+        average = fakes.reserve(average_bytes // shards)
         if parallel.replicas:
             parallel.replicas.ddp.register_comm_hook(None, _unsent)
 
@@ -189,30 +197,31 @@ def take_steps(task: Task, datasets: Mapping[str, Any], place: Placement) -> Foo
             fakes.flops = 0
             # Not the same object twice, since the stepper tells the last one by its identity.
             taken = [MicroBatch(*micro_batch) for _ in range(min(count, 2))]
-            stepper.backward(RankBatch(taken, len(indices) * len(taken)))
+            stepper.take(run, RankBatch(taken, len(indices) * len(taken)))
             fakes.flops //= len(taken)
-            stepper.update()
             del others
 
         def score(batches: _Largest, size: int) -> None:
+            swapped = fakes.reserve(swapped_bytes // shards)
             with parallel.scoring(), autocast(precision, CPU):
                 parallel.loss(batches.micro_batch_of(batches.split(size)[0]), training=False)
+            del swapped
 
         # The optimizer makes its state in the first step. Batch norm needs two samples.
         first = min(2, train.micro_batch_size)
         step(first, alone=True)
         halves = bool(card) and not parallel.ranks_meet
-        peak = _until_it_fits(step, train, place.room if halves else math.inf, fakes)
+        peak = _until_it_fits(step, train, place.room if halves and not stepper.is_own else math.inf, fakes)
         indices = train.split(train.micro_batch_size)[0]
         epoch_flops = fakes.flops * _times_in_an_epoch(datasets["train"], indices)
         for batches in (batches for name, batches in sets.items() if name != "train"):
             scoring = _until_it_fits(partial(score, batches), batches, place.room if halves else math.inf, fakes)
             peak = max(peak, scoring)
-        del resident
-        state = tensors_in(list(optimizer.state.values()))
+        del resident, average
+        state = tensors_in([list(optimizer.state.values()) for optimizer in optimizers.values()])
         return Footprint(
             weights=weights,
-            optimizer=count_bytes(state),
+            optimizer=count_bytes(state) + average_bytes,
             peak=peak,
             precision=precision,
             share=train.share,
@@ -222,6 +231,32 @@ def take_steps(task: Task, datasets: Mapping[str, Any], place: Placement) -> Foo
         )
 
 
+def _optimizers(task: Task, model: nn.Module, on_gpu: bool) -> dict[str, torch.optim.Optimizer]:
+    optimizers = task_optimizers(task, model)
+    for optimizer in optimizers.values():
+        if needs_closure(optimizer):
+            raise UserError(
+                f"This job cannot be estimated: {type(optimizer).__name__} decides by the loss how many passes it "
+                "takes and what it keeps. Run `wellcar check` on the machine itself."
+            )
+        if on_gpu:
+            cuda.with_cuda_kernels(optimizer)
+    return optimizers
+
+
+def _first_run(stepper: Stepper) -> Any:
+    """What a task's own step sees of the run. It stays at step 0, where work that is done every few steps is due."""
+    parts = {"model": stepper.parallel.model, "optimizer": stepper.optimizer, "optimizers": stepper.optimizers}
+    return SimpleNamespace(**parts, backward=stepper.backward_from, stop=lambda: None, step=0, epoch=0, rank=0)
+
+
+def _average_bytes(task: Task, model: nn.Module) -> tuple[int, int]:
+    """Those of `ema_decay`'s average, and of the weights that are put aside while it is evaluated."""
+    trained = [one for one in model.parameters() if one.requires_grad and task.settings.wellcar_ema_decay]
+    narrow = [one for one in trained if one.element_size() < 4]
+    return sum(one.numel() * max(4, one.element_size()) for one in trained), sum(one.nbytes for one in narrow)
+
+
 def _place(task: Task, model: nn.Module, sets: Mapping[str, _Largest], place: Placement, fakes: Fakes) -> Parallel:
     """As `assemble` does."""
     world, settings, train = _Rank0(CPU, 0, place.ranks, 0, place.processes), task.settings, sets["train"]
@@ -229,7 +264,7 @@ def _place(task: Task, model: nn.Module, sets: Mapping[str, _Largest], place: Pl
     parallel = Parallel(task, model, world, tables=tables)
     for tensor in (*model.parameters(), *model.buffers()):
         fakes.hold(tensor)
-    if place.ranks == 1:
+    if place.ranks == 1 or takes_own_step(task):
         return parallel
     before = fakes.collectives
     size, error = probe.smallest_size(parallel, train)
