@@ -68,9 +68,9 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             result = func(*args, **kwargs)
-            if func is torch.nn.functional.cross_entropy or func is torch.nn.functional.nll_loss:
-                if kwargs.get("reduction", "mean") == "mean" and not args[1].is_floating_point():
-                    self._compiled.append((result, self._by_class(args[1], kwargs, None)))
+            by_class = func is torch.nn.functional.cross_entropy or func is torch.nn.functional.nll_loss
+            if by_class and kwargs.get("reduction", "mean") == "mean" and not args[1].is_floating_point():
+                self._compiled.append((result, self._by_class(args[1], kwargs, None)))
             return result
         name = getattr(func, "__name__", "").strip("_")
         if name in _DIVIDES and len(args) == 2 and self._term(args[0]).kind == "sum" and self._counts(args[1]):
@@ -80,11 +80,7 @@ class Watcher(TorchFunctionMode):
             result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor) and result.ndim == 0:
             self._terms[id(result)] = result, self._derive(name, args, kwargs)
-        elif (
-            name in _SELECTS
-            or (name == "where" and len(args) + len(kwargs) == 1)
-            or (name == "getitem" and _has_mask(args[1]))
-        ):
+        elif _selects(name, args, kwargs):
             self._selected = True
         elif name == "mean" and args and result.shape[:1] != args[0].shape[:1]:
             self._pooled = True  # A sum may from here on be one of means.
@@ -178,8 +174,11 @@ class Watcher(TorchFunctionMode):
         return first if same else None
 
 
-def _has_mask(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else [index]
+def _selects(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the result's length depends on the values in a mask."""
+    if name != "getitem":
+        return name in _SELECTS or (name == "where" and len(args) + len(kwargs) == 1)
+    parts = args[1] if isinstance(args[1], tuple) else [args[1]]
     return any(isinstance(part, torch.Tensor) and part.dtype == torch.bool for part in parts)
 
 

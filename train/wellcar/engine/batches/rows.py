@@ -98,12 +98,12 @@ class Rows:
 
     def _lists_samples(self, items: Any, samples: int, path: _Path) -> bool:
         has_rows = [any(tensor.ndim for tensor in tensors_in(item)) for item in items]
-        if len(items) != samples:
+        if len(items) != samples or not path:
             found = False
+        elif self._by_torch:
+            found = all(isinstance(item, _CONSTANTS) for item in items)
         elif not any(has_rows):
             found = True
-        elif self._by_torch or not path:
-            found = False
         elif not all(has_rows) or any(len(tensor) != samples for tensor in tensors_in(items) if tensor.ndim):
             found = all(has_rows) and self._by_sample.get(path, True)
         elif path in self._by_sample:
