@@ -17,6 +17,7 @@ from wellcar.base.errors import UserError
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.base.processes import keep_freed_memory, return_freed_memory
 from wellcar.engine import randomness
+from wellcar.engine.batches.iterable import IterableBatches
 from wellcar.engine.batches.sources import TaskBatches, batches_for
 from wellcar.engine.batches.stream import StreamBatches
 from wellcar.engine.checkpoint.frozen import rebuilds_frozen_weights
@@ -99,6 +100,9 @@ def assemble(
         io.heartbeat.beat(Phase.BUILDING_THE_MODEL)
         model, load = _starting_model(task, world, resumed)
     sets = {name: batches_for(name, data, task.collate, settings, world) for name, data in datasets.items()}
+    for name, batches in sets.items():
+        if isinstance(batches, IterableBatches):
+            batches.reader.rebuild = partial(_dataset_anew, task, name)
     _warn_of_idle_ranks(sets["train"], world)
     parallel, error = _place(task, model, sets["train"], world, io.heartbeat, load)
     if parallel.sharded and gathered_type(settings, world) and WRONG_TYPE.search(str(error)):
@@ -164,6 +168,11 @@ def _probe(parallel: Parallel, train: TaskBatches) -> Exception | None:
     error = probe(parallel, first)
     train.micro_batch_size = first.micro_batch_size
     return error
+
+
+def _dataset_anew(task: Task, name: str) -> Any:
+    with randomness.aside(task.settings.seed):
+        return task.datasets()[name]
 
 
 def _pulse(heartbeat: Heartbeat, stop: StopRequest) -> bool:

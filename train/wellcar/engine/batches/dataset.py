@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from wellcar.base.errors import UserError
-from wellcar.base.machine import cpu_count
 from wellcar.engine import randomness
 from wellcar.engine.batches.arrays import Arrays
 from wellcar.engine.batches.tensors import is_plain_tensors, take_rows
 from wellcar.engine.batches.transfer import Transfer, fitting_workers
+from wellcar.engine.batches.workers import load, wanted_workers
 from wellcar.engine.distributed.world import World
 from wellcar.engine.nests import count_bytes
 from wellcar.engine.task import Task
@@ -120,18 +120,7 @@ class DatasetBatches:
             ([(indices.tolist(), size) for indices, size in parts], samples, tokens, seed)
             for parts, samples, tokens, seed in self._plan(randomness.CPU)
         )
-        shares: Any = map(fetch.__getitem__, plan)
-        if workers := self._count_workers(fetch):
-            shares = DataLoader(
-                fetch,  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=plan,
-                collate_fn=_as_it_is,
-                num_workers=workers,
-                pin_memory=self._world.device.type == "cuda",
-                generator=torch.Generator(),  # Or it would draw from the global one.
-            )
-        yield from map(self._transfer, shares)
+        yield from map(self._transfer, load(fetch, plan, self._count_workers(fetch), self._world.device))
 
     def next_epoch(self) -> None:
         self.epoch, self.position = self.epoch + 1, 0
@@ -205,10 +194,7 @@ class DatasetBatches:
 
     def _count_workers(self, fetch: "_Fetch") -> int:
         if self._workers is None:
-            wanted = self._settings.workers
-            if wanted is None:
-                spare = cpu_count() // self._world.local_size - 1
-                wanted = max(0, min(8, spare)) if self._world.device.type == "cuda" else 0
+            wanted = wanted_workers(self._settings, self._world)
             first = ([(list(range(self._largest)), self._largest)], self._largest, 0, 0)
             self._workers = wanted and fitting_workers(wanted, fetch[first], self._world.local_size)
         return self._workers
@@ -238,7 +224,3 @@ class _Fetch:
         if many := getattr(self.dataset, "__getitems__", None):
             return self.collate(many(indices))
         return self.collate([self.dataset[index] for index in indices])
-
-
-def _as_it_is(share: Any) -> Any:
-    return share

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from wellcar.engine.batches.dataset import DatasetBatches
+from wellcar.engine.batches.dataset import DatasetBatches, is_indexed
+from wellcar.engine.batches.iterable import IterableBatches
 from wellcar.engine.batches.shards import ShardBatches, ShardSet
 from wellcar.engine.batches.stream import StreamBatches
 from wellcar.engine.distributed.world import World
@@ -18,4 +19,6 @@ def batches_for(
     """Every rank must call this. A stream's `steps` and `samples` are None."""
     if isinstance(dataset, ShardSet):
         return ShardBatches(name, dataset, collate, settings, world)
+    if hasattr(dataset, "__iter__") and not is_indexed(dataset):
+        return IterableBatches(name, dataset, collate, settings, world)
     return DatasetBatches(name, dataset, collate, settings, world)

@@ -23,6 +23,12 @@ class Loaded(NamedTuple):
     tokens: int = 0
 
 
+def share_of(batch_size: int, rank: int, ranks: int, position: int) -> int:
+    """How many samples a rank gives to a batch. The odd ones go round, so that equal streams end together."""
+    each, odd = divmod(batch_size, ranks)
+    return each + ((rank - position * odd) % ranks < odd)
+
+
 class StreamBatches(ABC):
     steps: int | None = None
     batch_size: int | None
@@ -80,9 +86,7 @@ class StreamBatches(ABC):
         return "Check the channel's files and how the task reads them."
 
     def share_at(self, position: int) -> int:
-        """How many samples this rank gives to a batch. The odd ones go round, so that equal streams end together."""
-        each, odd = divmod(self.settings.batch_size, self.world.size)
-        return each + ((self.world.rank - position * odd) % self.world.size < odd)
+        return share_of(self.settings.batch_size, self.world.rank, self.world.size, position)
 
     def __iter__(self) -> Iterator[RankBatch]:
         retry, self._retry = self._retry, False

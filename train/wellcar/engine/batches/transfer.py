@@ -26,9 +26,8 @@ class Transfer:
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         # From memory that is not pinned, the driver may wait for the GPU before it copies.
-        if self._device.type == "cuda" and _can_be_pinned(tensor):
-            # Pinning keeps strides, and fails on an expanded tensor's.
-            tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+        if self._device.type == "cuda":
+            tensor = pinned(tensor)
         return tensor.to(self._device, non_blocking=True)
 
     def _copy_aside(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -45,6 +44,13 @@ class Transfer:
         computing.wait_stream(self._stream)
         moved.record_stream(computing)  # Or the next copy could be given this memory while the step still reads it.
         return moved
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    if not _can_be_pinned(tensor):
+        return tensor
+    # Pinning keeps strides, and fails on an expanded tensor's.
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
 def _can_be_pinned(tensor: torch.Tensor) -> bool:

@@ -26,7 +26,7 @@ def load(fetch: Any, orders: Iterator[Any], workers: int, device: torch.device) 
         fetch,
         batch_size=None,
         sampler=orders,
-        collate_fn=_as_it_is,
+        collate_fn=as_it_is,
         num_workers=workers,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Or it would draw from the global one.
@@ -34,5 +34,5 @@ def load(fetch: Any, orders: Iterator[Any], workers: int, device: torch.device) 
     return iter(loader)
 
 
-def _as_it_is(share: Any) -> Any:
+def as_it_is(share: Any) -> Any:
     return share
