@@ -110,7 +110,8 @@ def test_the_library_reads_nothing_between_flushes():
     watched, network = SecondToFifthStep(), torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(network.parameters(), 0.1)
     batches = [(torch.ones(2, 4), torch.ones(2, 1))] * 6
-    wellcar.Trainer(callbacks=[watched], log_every=1).run(batches, network, optimizer, torch.nn.MSELoss(), 1)
+    trainer = wellcar.Trainer(callbacks=[watched], log_every=1, ema_decay=0.9, warmup=4)
+    trainer.run(batches, network, optimizer, torch.nn.MSELoss(), 1)
     assert watched.reads.found == []
 
 

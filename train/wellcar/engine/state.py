@@ -4,18 +4,22 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
+from wellcar.base import console
 from wellcar.base.errors import Diverged
 from wellcar.engine import randomness
 from wellcar.engine.average import Average
 from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best
+from wellcar.engine.checkpoint.changes import Changes
 from wellcar.engine.checkpoint.checkpointer import Checkpointer, Kind, Part, check_finite
 from wellcar.engine.checkpoint.checkpoints import Checkpoint, Checkpoints
-from wellcar.engine.checkpoint.dealing import Dealer, load_optimizer
+from wellcar.engine.checkpoint.dealing import Dealer
+from wellcar.engine.checkpoint.optimizer_states import OptimizerStates, forget_first_rates
 from wellcar.engine.checkpoint.shard import own_part
 from wellcar.engine.checkpoint.single_file import read_state, write_state
 from wellcar.engine.checkpoint.weights import BEST, FROZEN, Weights
@@ -42,13 +46,18 @@ class TrainingState:
         callbacks: Sequence[Callback],
         checkpoints: Checkpoints | None,
         journal: Journal | None,
-        schedule: Schedule | None = None,
+        schedule: Schedule,
     ) -> None:
         self._schedule = schedule
         self.stepper, self.batches, self.meter, self.best, self.callbacks = stepper, batches, meter, best, callbacks
         self.parallel, self.world = stepper.parallel, stepper.parallel.world
-        self.model, self.optimizer, self.rank = self.parallel.model, stepper.optimizer, self.world.rank
-        self.optimizers = stepper.optimizers
+        self.rank = self.world.rank
+        self.optimizers = MappingProxyType(dict(stepper.optimizers))
+        self._optimizer_states = OptimizerStates(self.parallel, self.optimizers, schedule)
+        self._by_user = stepper.is_own or any(not type(one).__module__.startswith("wellcar.") for one in callbacks)
+        self._changes = Changes(self.model, self.optimizers, self._optimizer_states.groups.parameters, self._by_user)
+        if stepper.is_own:
+            schedule.follow_own_steps()
         self._weights = Weights(self.parallel)
         decay = self.parallel.task.settings.wellcar_ema_decay
         self._average = Average(self.model, decay) if decay else None
@@ -62,12 +71,26 @@ class TrainingState:
         self.skipped: list[list[int]] = []
         """The first and last of each run of steps that a rewind has left out."""
         self.rewinds = 0
-        peaks = [float(group["lr"]) for group in param_groups(self.optimizers)]
-        self._rates: dict[str, Any] = {"lr": self.parallel.task.settings.lr, "peaks": peaks}
         self.stop_requested = False
         self.defaults: Mapping[str, Any] = {}
         """The values of the settings that were not given. They are read before there is a state to load them into."""
         self.checkpointer = Checkpointer(self._parts(), self.world, checkpoints, journal, self._weights.writers)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self.parallel.model
+
+    @model.setter
+    def model(self, _: object) -> None:
+        console.warn("run.model cannot be replaced, and training goes on with the first. Change it in place.")
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.stepper.optimizer
+
+    @optimizer.setter
+    def optimizer(self, _: object) -> None:
+        console.warn("run.optimizer cannot be replaced, and training goes on with the first. Change its param_groups.")
 
     @property
     def epoch(self) -> int:
@@ -75,8 +98,13 @@ class TrainingState:
 
     def start(self) -> None:
         """Before this process's first step, and after any checkpoint has been loaded."""
-        for callback in self.callbacks:
-            callback.on_start(self)
+        with self._changes.starting(), self._optimizer_states.starting(self._changes.resumed_schedulers):
+            for callback in self.callbacks:
+                callback.on_start(self)
+            schedulers = self._changes.find_schedulers()
+        has_tensors = any(isinstance(group["lr"], torch.Tensor) for group in param_groups(self.optimizers))
+        if schedulers or (self._by_user and has_tensors):
+            self._schedule.expect_changes()
         if self._average:
             self._average.begin()
 
@@ -101,7 +129,7 @@ class TrainingState:
             with open(path, "rb") as file:
                 state |= read_state(file)
             check_version(state["format_version"], str(path))
-            state.pop("rates", None)  # The optimizer goes on as it was saved, whatever `lr` is now.
+            forget_first_rates(state)
         self.load_state_dict(state)
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
@@ -110,11 +138,15 @@ class TrainingState:
         # A checkpoint without `usual_count` has a loss scale that suits the batch size.
         checkpoint.setdefault("usual_count", self.parallel.task.settings.batch_size)
         dealer = Dealer(self.world, checkpoint.files)
-        self.best.weights = self._weights.load_checkpoint(checkpoint, dealer)
+        try:
+            self.best.weights = self._weights.load_checkpoint(checkpoint, dealer)
+        except RuntimeError as error:
+            if "loading state_dict" in str(error):
+                self._changes.check_shapes(self.world.broadcast(checkpoint.get("ranks", [{}])[0].get("changes")))
+            raise
         if self._average:
             self._average.load(checkpoint.get("average"), dealer)
-        for name, optimizer in self.optimizers.items():
-            load_optimizer(optimizer, checkpoint.get(_optimizer_key(name)), dealer)
+        self._optimizer_states.load(checkpoint, dealer)
         self.checkpointer.load_state_dict(checkpoint)
 
     def load_weights_of(self, checkpoint: Checkpoint) -> None:
@@ -129,6 +161,8 @@ class TrainingState:
         """After each step that was not skipped, and before the callbacks."""
         if self._average:
             self._average.update()
+        if self.stepper.is_own:
+            self._schedule.hold()  # For the meter, which logs the rates.
 
     def scored_weights(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the model holds the weights that are evaluated."""
@@ -173,14 +207,6 @@ class TrainingState:
             name = next(filter(None, self.world.everyones(faulty)))[0]
             raise Diverged(f"The weights in {name} are NaN or infinite at step {self.step}.", self.step + 1)
 
-    def _rescale(self, earlier: Mapping[str, Any]) -> None:
-        """A job that goes on from one which diverged has just loaded that job's learning rates."""
-        if earlier["lr"] == self._rates["lr"]:
-            return
-        for group, old, new in zip(param_groups(self.optimizers), earlier["peaks"], self._rates["peaks"], strict=False):
-            if old:
-                group["lr"] = group["lr"] / old * new
-
     def _parts(self) -> dict[str, Part]:
         """In the order in which they are loaded. Their names are the keys of a checkpoint."""
         parallel, stepper, world = self.parallel, self.stepper, self.world
@@ -200,13 +226,13 @@ class TrainingState:
             "model": Part(Kind.SHARDED, self._weights.changing, _read_earlier),
             "rebuilt": Part(Kind.REPLICATED, self._weights.rebuilt, _read_earlier),
             FROZEN: Part(Kind.CONSTANT, lambda: self._weights.frozen, _read_earlier),
-            "outside": Part(Kind.REPLICATED, lambda: parallel.outside, parallel.load_outside),
-            "rates": Part(Kind.REPLICATED, lambda: self._rates, self._rescale),
             "best": Part.of(Kind.REPLICATED, self.best),
             BEST: Part(Kind.CONSTANT, lambda: self.best.weights, _read_earlier),
         }
-        for name, optimizer in self.optimizers.items():
-            parts[_optimizer_key(name)] = Part(Kind.SHARDED, optimizer.state_dict, _read_earlier)
+        for name, state_dict in self._optimizer_states.sharded_parts().items():
+            parts[name] = Part(Kind.SHARDED, state_dict, _read_earlier)
+        for name, state_dict in self._optimizer_states.replicated_parts().items():
+            parts[name] = Part(Kind.REPLICATED, state_dict, _read_earlier)
         if self._average:
             parts["average"] = Part(Kind.SHARDED, self._average.state_dict, _read_earlier)
         if stepper.scaler:
@@ -216,6 +242,7 @@ class TrainingState:
         for index, callback in enumerate(item for item in self.callbacks if hasattr(item, "state_dict")):
             parts[f"callback {index} {type(callback).__name__}"] = Part.of(Kind.UNKNOWN, callback)
         return parts | {
+            "changes": Part.of(Kind.PER_RANK, self._changes),
             "batches": Part.of(Kind.PER_RANK, self.batches),
             "statistics": Part(Kind.PER_RANK, parallel.statistics, parallel.load_statistics),
             "random": Part(
@@ -225,10 +252,6 @@ class TrainingState:
                 join=lambda: randomness.seed_all(randomness.derive("joined", world.rank, self.step), world.device),
             ),
         }
-
-
-def _optimizer_key(name: str) -> str:
-    return f"optimizer {name}" if name else "optimizer"
 
 
 def _is_trained(parameter: torch.Tensor) -> bool:

@@ -7,7 +7,6 @@ import torch
 
 from wellcar.engine.checkpoint.shard import Shard, cut_into, map_leaves, rows_of
 from wellcar.engine.distributed.world import World
-from wellcar.engine.optimizers import fit_state
 
 _Leaf = torch.Tensor | Shard
 _NONE = range(0)
@@ -119,20 +118,6 @@ class Dealer:
                 if not is_own:
                     world.send(part, rank)
         return result
-
-
-def load_optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any] | None, dealer: Dealer) -> None:
-    outline = dealer.outline(saved)
-    parameters = dict(enumerate(parameter for group in optimizer.param_groups for parameter in group["params"]))
-    # Some optimizers also keep state under a name.
-    state = {index: dealer.deal(entry, parameters.get(index)) for index, entry in outline["state"].items()}
-    # Whether the step is fused depends on this machine, not on the one that saved it.
-    groups = [
-        {**dealer.deal(old, None), **{key: new[key] for key in ("fused", "foreach") if key in new}}
-        for old, new in zip(outline["param_groups"], optimizer.param_groups, strict=True)
-    ]
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
-    fit_state(optimizer)
 
 
 def _without_data(leaf: _Leaf) -> _Leaf:
