@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import default_collate
 
 from wellcar import Settings
+from wellcar.base.processes import wake_gently
 from wellcar.engine.batches.sources import batches_for
 from wellcar.engine.checkpoint.single_file import read_state, write_state
 from wellcar.engine.checkpoint.snapshot import Snapshot
@@ -78,6 +79,7 @@ def on_ranks(count, folder, body):
 
 def _rank(rank, count, folder, body):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(count))
+    wake_gently()
     try:
         result = body(join_world(torch.device("cpu"), (folder / f"group-{count}").as_uri()))
         (folder / f"rank-{rank}").write_bytes(pickle.dumps(result))

@@ -71,6 +71,19 @@ class Stateful(TorchNumbers):
         self.done = int(state["done"])
 
 
+class Rows:
+    """For a loader."""
+
+    def __init__(self, count=23):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return {"id": index, "noise": torch.rand(())}
+
+
 class Streamed(wellcar.Task):
     """Its metrics show which samples were scored."""
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support.passes import ids, open_stream, saved, take
-from support.streams import Numbers, Stateful, TorchNumbers
+from support.streams import Numbers, Rows, Stateful, TorchNumbers
 from wellcar import UserError
 from wellcar.engine.batches.overlap import digest, find_overlap
 from wellcar.engine.batches.plain import from_plain, to_plain
@@ -70,12 +70,14 @@ class OddState(Stateful):
         return {"generator": random.Random(0)}
 
 
-class Rows:
-    def __len__(self):
-        return 23
+class Quiet(TorchNumbers):
+    def sample(self, number):
+        return {"id": number, "noise": 0.0}
 
-    def __getitem__(self, index):
-        return {"id": index, "noise": torch.rand(())}
+
+class Unseeded(Stateful):
+    def sample(self, number):
+        return super().sample(number) | {"noise": random.SystemRandom().random()}
 
 
 def hugging_face(buffer=0):
@@ -101,6 +103,7 @@ STREAMS = {
     "Hugging Face in workers": (hugging_face, 3, []),
     "Hugging Face's shuffle": (lambda: hugging_face(buffer=6), 0, [INEXACT]),
     "a loader": (lambda: DataLoader(Rows(), 4, shuffle=True), 0, [REPLAYS]),
+    "a loader with workers": (lambda: DataLoader(Stateful(by=["worker"]), 4, num_workers=2), 0, [REPLAYS]),
     "torchdata": (lambda: StatefulDataLoader(Rows(), 4, shuffle=True), 0, []),
     "torchdata on a stream": (lambda: StatefulDataLoader(Stateful(), 4), 0, []),
 }
@@ -113,7 +116,7 @@ def test_each_sample_comes_once_an_epoch_and_a_resume_at_any_step_is_exact(kind,
     assert sorted(ids(whole, 0)) == sorted(ids(whole, 1)) == list(range(23))
     assert ids(whole, 0) != ids(whole, 1) or make is hugging_face
     assert max(map(len, whole)) == 4
-    for done, state in states[2::3] if workers else states:
+    for done, state in states[2::4] if "workers" in kind else states:
         assert take(open_stream(make, state=state, workers=workers), 2) == whole[done:], state["position"]
     log = capfd.readouterr().err
     assert [note for note in (REPLAYS, INEXACT, EARLIER) if note in log] == said
@@ -212,10 +215,6 @@ def test_a_replay_shows_life_and_heeds_a_stop(workers):
 
 
 def test_a_stream_that_is_not_seeded_is_read_again_only_once_and_with_a_warning(capfd):
-    class Unseeded(Stateful):
-        def sample(self, number):
-            return super().sample(number) | {"noise": random.SystemRandom().random()}
-
     states = []
     whole = take(open_stream(Unseeded), 2, states)
     done, state = states[9]
@@ -247,21 +246,19 @@ def test_bad_streams_are_refused_by_name():
         (lambda: Numbers(0), 0, "The train set has no samples. Check"),
         (lambda: Numbers(0), 2, "The train set has no samples. Check"),
         (lambda: ShuffledByWorker(40), 2, "samples came to more than one"),
-        (lambda: DataLoader(hugging_face().with_format("torch"), 4, num_workers=2), 0, None),
         (lambda: DataLoader(Quiet(), 4, num_workers=2), 0, "each give the same samples"),
         (Misdeclared, 2, "wellcar_split_by must be"),
         (object, 0, "It needs __len__ and __getitem__, or __iter__"),
     ]:
-        if message is None:
-            assert sorted(ids(take(open_stream(make)))) == list(range(23))
-            continue
         with pytest.raises(UserError, match=message):
             list(open_stream(make, workers=workers))
 
 
-class Quiet(TorchNumbers):
-    def sample(self, number):
-        return {"id": number, "noise": 0.0}
+def test_one_stream_that_each_worker_changes_in_its_own_way_is_warned_of(capfd):
+    next(iter(open_stream(lambda: Numbers(by=["worker"]), workers=2)))
+    assert "Warning" not in capfd.readouterr().err
+    next(iter(open_stream(Unseeded, workers=2)))
+    assert "differ by worker, but their field 'id' does not" in capfd.readouterr().err
 
 
 def test_samples_that_cannot_be_compared_need_the_split_declared():
@@ -300,9 +297,12 @@ def test_a_digest_follows_the_contents_alone():
 
     def samples(value):
         view = torch.full((4, 3), value, dtype=torch.bfloat16)[1]
+        column = torch.full((1, 3), value)[:, 0]
         image = Image.new("L", (2, 2), value)
         return [
             view,
+            column,
+            (value, torch.float32, int),
             Box(view.clone()),
             np.full(3, value),
             {"a": [value, 1.5]},

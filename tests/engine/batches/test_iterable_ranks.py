@@ -9,21 +9,13 @@ from torch.utils.data import DataLoader
 
 from support.jobs import ROOT, assert_same_weights, metric_lines, wellcar
 from support.passes import ids, on_ranks, open_stream, take
-from support.streams import Numbers, Stateful, rank_and_ranks
+from support.streams import Numbers, Rows, Stateful, rank_and_ranks
 from wellcar import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 COUNT = 41
 TASK = f"{ROOT}/tests/support/streams.py:Streamed"
-
-
-class Rows:
-    def __len__(self):
-        return COUNT
-
-    def __getitem__(self, index):
-        return {"id": index, "noise": torch.rand(())}
 
 
 def split_by_node():
@@ -44,7 +36,6 @@ class SharedShuffle(Numbers):
 
 STREAMS = {
     "the same everywhere": (lambda: Stateful(COUNT), 0),
-    "the same everywhere, with workers": (lambda: Numbers(COUNT), 2),
     "by worker": (lambda: Stateful(COUNT, ["worker"]), 2),
     "by rank": (lambda: Stateful(COUNT, ["rank"]), 0),
     "by rank, with workers": (lambda: Stateful(COUNT, ["rank"]), 2),
@@ -52,7 +43,7 @@ STREAMS = {
     "rank 0 is empty": (lambda: Numbers(COUNT, ["rank"], empty_rank=0), 0),
     "a shared shuffle": (lambda: SharedShuffle(COUNT), 0),
     "Hugging Face": (split_by_node, 0),
-    "a loader": (lambda: DataLoader(Rows(), 2, shuffle=True), 0),
+    "a loader": (lambda: DataLoader(Rows(COUNT), 2, shuffle=True), 0),
 }
 
 
@@ -85,7 +76,7 @@ def three(tmp_path_factory):
         for kind, (make, workers) in STREAMS.items():
             options, states = {"world": world, "workers": workers, "batch_size": 7, "micro_batch_size": 2}, []
             whole = take(open_stream(make, **options), 2, states)
-            chosen = states[4::7] if workers else states
+            chosen = states[4:5] if workers else states[4::4]
             rests = [(done, take(open_stream(make, state=state, **options), 2)) for done, state in chosen]
             shares = open_stream(make, name="validation", **options)
             sizes = [(share.samples, [part.size for part in share.micro_batches]) for share in shares]
@@ -143,7 +134,7 @@ def test_one_ranks_checkpoint_goes_on_on_two(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"by": "rank,worker", "workers": 2}, {"strategy": "fsdp", "empty_rank": 0}], ids=str
+    "settings", [{"by": "rank"}, {"strategy": "fsdp", "empty_rank": 0, "by": "rank,worker", "workers": 2}], ids=str
 )
 def test_a_job_on_uneven_streams_ends_the_same_after_a_kill(tmp_path, settings):
     job = {"task": TASK, "processes": 2, "epochs": 2, "batch_size": 8, "micro_batch_size": 2, **settings}

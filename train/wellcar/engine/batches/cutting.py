@@ -15,6 +15,7 @@ from wellcar.engine import randomness
 from wellcar.engine.batches.dataset import MicroBatch
 from wellcar.engine.batches.overlap import digest
 from wellcar.engine.batches.reader import Cursor, Reader
+from wellcar.engine.batches.rows import count_samples
 from wellcar.engine.batches.stream import share_of
 from wellcar.engine.batches.transfer import pinned
 from wellcar.engine.batches.workers import as_it_is
@@ -141,10 +142,9 @@ def is_loader(dataset: Any) -> bool:
 
 
 def count_rows(loader: DataLoader[Any], batch: Any) -> int:
-    """The length that most of its tensors have, of those lengths that the loader's batches can have."""
-    most = getattr(loader.batch_sampler, "batch_size", None)
-    lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.ndim and len(tensor) <= (most or len(tensor))]
-    return max(lengths, key=lengths.count, default=most or 1)
+    full = getattr(loader.batch_sampler, "batch_size", None)
+    is_full = any(full in tensor.shape[:2] for tensor in tensors_in(batch))
+    return count_samples(batch, full if is_full else None)
 
 
 def sample_digests(dataset: Any, items: list[Any]) -> list[int | None]:

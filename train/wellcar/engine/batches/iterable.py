@@ -105,8 +105,8 @@ class IterableBatches(StreamBatches):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Every rank must call this."""
         super().load_state_dict(state)
-        stored, self._resumed, self._latest = state["stream"], True, None
-        if state["ranks"] != self.world.size:
+        stored, self._resumed, self._latest = state.get("stream"), True, None
+        if state.get("ranks", self.world.size) != self.world.size:
             stored = self._on_other_ranks(self.world.broadcast(stored), state["ranks"])
         place = stored and _as_place(*stored)
         self.place, self._epoch_before = (place, None) if self.position else (None, place)

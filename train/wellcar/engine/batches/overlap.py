@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from wellcar.engine.batches.plain import bytes_of
+
 _NUMBERS = {int, float}
 # If chance gives 12 repeats on average, it gives none about once in 100,000 times.
 _FEWEST, _BEYOND_CHANCE = 12, 4
@@ -32,7 +34,7 @@ def digest(sample: Any) -> int | None:
 def _contents(value: Any) -> Iterator[Any]:
     """A tensor's pickle holds its address, and a set's order differs from one process to the next."""
     if isinstance(value, torch.Tensor):
-        yield value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        yield bytes_of(value)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.tobytes()
     elif isinstance(value, str):
@@ -44,6 +46,8 @@ def _contents(value: Any) -> Iterator[Any]:
     elif isinstance(value, list | tuple) and not set(map(type, value)) <= _NUMBERS:
         for item in value:
             yield from _contents(item)
+    elif isinstance(value, torch.dtype) or hasattr(value, "__qualname__"):
+        yield str(getattr(value, "__qualname__", value)).encode()
     elif dataclasses.is_dataclass(value):
         yield from _contents([getattr(value, field.name) for field in dataclasses.fields(value)])
     elif isinstance(value, int | float | bytes | list | tuple | np.generic | np.ndarray | None):
@@ -51,8 +55,7 @@ def _contents(value: Any) -> Iterator[Any]:
     else:
         # What pickle would store of it, which may hold tensors. The last two of the five are iterators.
         arguments, state, items, pairs = [*value.__reduce_ex__(4)[1:], None, None, None][:4]
-        named = [argument for argument in arguments if not isinstance(argument, type)]
-        yield from _contents([named, state, list(items or ()), list(pairs or ())])
+        yield from _contents([arguments, state, list(items or ()), list(pairs or ())])
 
 
 class Overlap(NamedTuple):

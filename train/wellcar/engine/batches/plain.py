@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 _PLAIN = (str, bytes, bool, int, float, type(None))
@@ -23,12 +24,17 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, deque):
         return "deque", [to_plain(item) for item in value], value.maxlen
     if isinstance(value, torch.Tensor):
-        data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-        return "tensor", data, value.dtype, list(value.shape)
+        return "tensor", bytes_of(value).tobytes(), value.dtype, list(value.shape)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         np.save(file := io.BytesIO(), value)
         return "array" if isinstance(value, np.ndarray) else "number", file.getvalue()
     raise TypeError(f"a checkpoint cannot hold a {type(value).__name__}")
+
+
+def bytes_of(tensor: torch.Tensor) -> npt.NDArray[np.uint8]:
+    dense = tensor.detach().to_dense().cpu().contiguous()
+    # A tensor of one element counts as contiguous with any stride.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 def from_plain(plain: Any) -> Any:
@@ -39,7 +45,7 @@ def from_plain(plain: Any) -> Any:
             return deque(map(from_plain, items), limit)
         case ("tensor", data, dtype, shape):
             tensor = torch.empty(shape, dtype=dtype)
-            tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
+            bytes_of(tensor)[:] = np.frombuffer(data, np.uint8)
             return tensor
         case ("array", data):
             return np.load(io.BytesIO(data))

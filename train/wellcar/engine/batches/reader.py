@@ -94,7 +94,7 @@ class Reader:
         its end from there, as it was the first time.
         """
         if cursor is None:
-            if self._epoch == epoch and not (self._count or self._ended):
+            if self._is_at_start(epoch):
                 return
             if resumed or not self._ended:
                 self.reset()
@@ -103,7 +103,8 @@ class Reader:
             if cursor is not self.cursor:
                 yield from self._find(cursor)
                 self.cursor, self.takes, self._mark = cursor, cursor.takes, cursor.mark
-                self._random = cursor.random or self._random
+                if cursor.random and not self._ahead:
+                    self._random = cursor.random  # After a mark, `__iter__` has drawn its own a second time.
             if cursor.epoch == epoch:
                 return
             yield from self._skip(None)
@@ -113,7 +114,7 @@ class Reader:
         """Each way takes longer than the one before."""
         what = f"the {self.name} stream"
         if not cursor.mark:
-            if cursor.epoch == 0:
+            if cursor.epoch == 0 and not self._is_at_start(0):
                 self.reset()
             if self.name == "train" and not _has_state(self.dataset):
                 self.notes.append(
@@ -155,7 +156,7 @@ class Reader:
                 self.dataset.load_state_dict(from_plain(start.state))
                 self._items = _each(iter(self.dataset), started=True)
             self._count, self._random = start.items, start.random
-        else:
+        elif not self._is_at_start(start):
             self._begin(start)
         assert self._epoch is not None
         while self._epoch < cursor.epoch:
@@ -167,8 +168,8 @@ class Reader:
 
     def _skip(self, count: int | None) -> Iterator[None]:
         """None is all that are left."""
-        self._ahead.clear()
-        items = itertools.islice(self._items, count)
+        ahead = (self._ahead.popleft() for _ in range(len(self._ahead)))
+        items = itertools.islice(itertools.chain(ahead, self._items), count)
         while True:
             yield
             until = time.monotonic() + _PULSE_SECONDS
@@ -179,6 +180,9 @@ class Reader:
                         break
                 else:
                     return
+
+    def _is_at_start(self, epoch: int) -> bool:
+        return self._epoch == epoch and not (self._count or self._ended)
 
     def _is_repeatable(self) -> bool:
         """Whether two new datasets begin alike. If not, no way of reading will find the same samples."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ class Look(NamedTuple):
     """At the first items of one process."""
 
     digests: list[int | None]
+    fields: dict[Any, int | None]
+    """A digest for each field whose value varies from one sample to the next."""
     samples: bytes | None
 
 
@@ -58,6 +60,7 @@ def find_split(reader: Reader, epoch: int, workers: int, share: int, world: Worl
             )
         rows = table if split.by_rank else table[:1]
         check_apart(name, [digests for row in rows for digests in (row if by_worker else row[:1])], warn=False)
+        _warn_of_equal_fields(name, world.everyones([look.fields for look in looks]), split)
     _describe(name, split, world)
     return split, samples
 
@@ -116,7 +119,28 @@ class _Looker(IterableDataset[Look]):
             with contextlib.suppress(Exception):  # Pickling runs the samples' own code.
                 # A view would be pickled with all the memory that it is a part of.
                 samples = pickle.dumps(map_tensors(items, torch.clone))
-        yield Look(sample_digests(self.reader.dataset, items), samples)
+        yield Look(sample_digests(self.reader.dataset, items), _varied_fields(items), samples)
+
+
+def _varied_fields(samples: list[Any]) -> dict[Any, int | None]:
+    columns: dict[Any, list[int | None]] = {}
+    for sample in samples:
+        if isinstance(sample, Mapping | tuple):
+            for key, value in sample.items() if isinstance(sample, Mapping) else enumerate(sample):
+                columns.setdefault(key, []).append(digest(value))
+    return {key: digest(column) for key, column in columns.items() if len(set(column)) > 2}
+
+
+def _warn_of_equal_fields(name: str, table: list[list[dict[Any, int | None]]], split: Split) -> None:
+    """One stream looks like several if each process augments it with a generator that is not seeded."""
+    compared = {"rank": [row[0] for row in table] if split.by_rank else [], "worker": table[0] * split.by_worker}
+    for among, readers in compared.items():
+        if readers and (equal := [key for key, one in readers[0].items() if all(one == r.get(key) for r in readers)]):
+            console.warn(
+                f"The samples of the {name} stream differ by {among}, but their field {equal[0]!r} does not. If each "
+                f"{among} reads the same samples and only changes them, they count several times. To say by what the "
+                f"stream splits itself, {_DECLARE}."
+            )
 
 
 def _check_loader(reader: Reader, epoch: int) -> None:
