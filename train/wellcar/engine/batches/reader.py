@@ -198,7 +198,8 @@ class Reader:
         """Make the dataset as it was before anything was read."""
         if self._epoch is None:
             return
-        before, self._items, self._epoch = self.dataset, iter(()), None
+        before = self.dataset
+        self._items, self._epoch, self.cursor = iter(()), None, None
         self.dataset = self.rebuild() if self.rebuild else before
         if self.dataset is before and self._first_state is not None:
             before.load_state_dict(from_plain(self._first_state))
