@@ -20,7 +20,7 @@ from support.own_steps import (
     trained,
 )
 from support.toy import series
-from wellcar.base.errors import Diverged
+from wellcar.base.errors import Diverged, JobError
 from wellcar.tasks.catalogue import task_class
 
 
@@ -159,6 +159,12 @@ def test_validation_is_scored_by_loss():
 def test_what_cannot_work_is_refused_by_name(kind, settings, message):
     with pytest.raises(wellcar.UserError, match=message):
         trained(kind, **settings)
+
+
+def test_running_out_of_memory_is_not_met_with_micro_batches():
+    kind = having(Two, before_step=lambda self, part: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(JobError, match=r"Out of memory in Mine.train_step.*Lower batch_size"):
+        trained(kind)
 
 
 EARLIER = """

@@ -141,6 +141,7 @@ RESUMED = {
 }
 TOLD = {
     "inside": (FrozenAtFirst, {"callbacks": [Stepping(inside=True)], "batch_size": 3}),
+    "in DDP": (Default, {"callbacks": [Stepping(inside=True)]}),
     "outside": (Default, {"callbacks": [Stepping(inside=False)]}),
     "probe": (Default, {"callbacks": [Stepping(inside=False, ranks=[0])]}),
     "rounding": (Default, {"callbacks": [Nudge()]}),

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from wellcar.base.errors import UserError
+from wellcar.base.errors import JobError, UserError
 from wellcar.engine import shortcuts
 from wellcar.engine.batches.dataset import MicroBatch, RankBatch
-from wellcar.engine.device import AUTOCAST_TYPES
+from wellcar.engine.device import AUTOCAST_TYPES, is_out_of_memory
 from wellcar.engine.distributed.averaging import Averaging, Stamps, from_first_rank
 from wellcar.engine.distributed.parallel import Parallel
 from wellcar.engine.distributed.replicas import training_buffers
@@ -88,6 +88,13 @@ class OwnStepper(Stepper):
         try:
             with self._autocast(enabled=True):
                 returned = getattr(self.parallel.task, NAME)(run, micro_batch.batch)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise JobError(
+                f"Out of memory in {self._method}, which has no micro-batches. Lower batch_size, set precision, "
+                f"or use more GPUs. {error}"
+            ) from None
         finally:
             self._micro_batch = None
         return self._report(self._losses(returned), micro_batch)
@@ -187,7 +194,9 @@ class OwnStepper(Stepper):
     def _hook_parameters(self) -> None:
         """Frozen ones too, since a step may freeze and unfreeze as it goes."""
         for parameter in self.parallel.parameters:
-            if parameter not in self._hooked and (parameter.is_floating_point() or parameter.is_complex()):
+            if parameter in self._hooked or nn.parameter.is_lazy(parameter):
+                continue
+            if parameter.is_floating_point() or parameter.is_complex():
                 self._hooked.add(parameter)
                 was_trained, parameter.requires_grad = parameter.requires_grad, True
                 parameter.register_post_accumulate_grad_hook(self._accumulated)

@@ -48,7 +48,7 @@ class Drift:
                 raise UserError(
                     f"{name} differs between the ranks at step {step}, so they train different models. Something "
                     f"changes it on each rank by itself, such as a callback with an optimizer of its own. {_FIX} "
-                    "Any other change to a weight must be the same on every rank, whose random numbers differ."
+                    "What is trained must be an nn.Parameter, and any other change to it must be the same on every rank."
                 )
             if apart:
                 self._warn(name, f"The frozen {name} differs between the ranks. Only rank 0's is saved.")
@@ -100,7 +100,8 @@ def _checksums(named: dict[str, Any]) -> dict[str, int]:
     """Sums of the bits as integers, which come out the same in any order. Sharded and packed weights have none."""
     sums = {}
     for name, parameter in named.items():
-        if type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.layout == torch.strided:
+        is_plain = type(parameter) in (nn.Parameter, torch.Tensor) and parameter.layout == torch.strided
+        if is_plain and parameter.is_floating_point():
             bits = parameter.detach().view(_INTEGERS.get(parameter.itemsize, torch.int64))
             sums[name] = bits.sum(dtype=bits.dtype).long()
     if not sums:
