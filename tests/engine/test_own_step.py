@@ -101,6 +101,43 @@ def test_under_fp16_the_step_sees_true_gradients_and_skips_an_overflow():
     assert torch.equal(seen[4][0], seen[2][0])
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_scheduler_that_the_step_drives_composes_with_the_warmup(precision):
+    rates = []
+
+    class Halving(Rows):
+        def optimizer(self, model):
+            optimizer = torch.optim.SGD(model.parameters(), 0.08)
+            optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
+            self.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            return optimizer
+
+        def train_step(self, run, batch):
+            run.optimizer.zero_grad()
+            run.backward(loss := self.errors(run.model, batch).mean() / 100)
+            run.optimizer.step()
+            self.scheduler.step()
+            return loss
+
+    trained(Halving, warmup=4, max_steps=5, precision=precision)
+    assert rates == pytest.approx([0.08 / 4, 0.04 / 2, 0.02 * 3 / 4, 0.01, 0.005])
+
+
+def test_a_streams_epoch_that_ends_at_max_steps_is_reported_once(tmp_path):
+    class Stream:
+        def __iter__(self):
+            return iter([{"x": torch.ones(3), "y": torch.ones(1)}] * 14)
+
+    class Epochs(wellcar.Callback):
+        def on_epoch(self, run, metrics):
+            ended.append(run.step)
+
+    ended, kind = [], having(Default, datasets=lambda self: {"train": Stream()})
+    for steps in (2, 4):
+        trained(kind, tmp_path, callbacks=[Epochs()], max_steps=steps)
+    assert ended == [2, 4]
+
+
 def test_a_named_loss_can_be_monitored():
     assert "b_loss" in trained(Two, monitor="b_loss")[1]
     with pytest.raises(wellcar.UserError, match="Did you mean 'b_loss'"):

@@ -44,6 +44,22 @@ class Wide(wellcar.Task):
         if self.settings.model == "logs":
             print(output.sum().item())
         return output.mean()
+
+class Own(Wide):
+    def dataset(self, channel):
+        return (torch.ones(32768) for _ in range(40))
+
+    def optimizer(self, model):
+        if self.settings.model == "lbfgs":
+            return torch.optim.LBFGS(model.parameters())
+        return {name: torch.optim.SGD(model.parameters(), momentum=0.9, fused=True) for name in "ab"}
+
+    def train_step(self, run, batch):
+        for optimizer in run.optimizers.values():
+            optimizer.zero_grad()
+            run.backward(loss := self.loss(run.model, batch))
+            optimizer.step()
+        return loss
 """
 
 
@@ -78,6 +94,7 @@ def lm(tmp_path_factory):
         ({"optimizer": "sgd", "momentum": 0}, 2, 1),
         # The step on all parameters at once makes a fifth.
         ({"optimizer": "rmsprop"}, 5, 3),
+        ({"ema_decay": 0.9}, 5, 4),
     ],
 )
 def test_a_layer_takes_its_weights_their_gradients_and_the_optimizers_state(estimator, settings, copies, saved):
@@ -86,6 +103,16 @@ def test_a_layer_takes_its_weights_their_gradients_and_the_optimizers_state(esti
     assert found.needs.checkpoint == pytest.approx(saved * 4 * GIB, rel=0.001)
     # A product forwards and one backwards, since the input needs no gradient.
     assert found.footprint.epoch_flops == 40 * 2 * 2 * WIDE**2
+
+
+def test_an_own_step_on_a_stream_is_estimated_with_all_its_optimizers(estimator, tmp_path):
+    own = {"task": f"{tmp_path}/wide.py:Own", "precision": "fp32", "batch_size": 8}
+    found = estimator(**own).on(find_machine("ml.p5.4xlarge"))
+    assert found.footprint.peak == pytest.approx(4 * 4 * GIB, rel=0.001)
+    assert found.needs.checkpoint == pytest.approx(3 * 4 * GIB, rel=0.001)
+    assert found.footprint.epoch_flops == 2 * 8 * 2 * 2 * WIDE**2
+    with pytest.raises(JobError, match="cannot be estimated: LBFGS"):
+        estimator(**own, model="lbfgs").on(find_machine("ml.p5.4xlarge"))
 
 
 def test_each_resource_can_be_what_is_lacking(estimator):

@@ -73,6 +73,30 @@ class Tally(Two):
         return errors
 
 
+class Toggling(Two):
+    def train_step(self, run, batch):
+        for name, optimizer in run.optimizers.items():
+            run.model.requires_grad_(False)[name].requires_grad_(True)
+            optimizer.zero_grad()
+            (loss := self.errors(run.model, batch).mean()).backward()
+            optimizer.step()
+        return loss
+
+
+class Streaming(Two):
+    def datasets(self):
+        rows = super().datasets()["train"]
+        return {"train": Stream([{name: column[row] for name, column in rows.columns.items()} for row in range(2)])}
+
+
+class Stream:
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
 class Disagreeing(Two):
     def train_step(self, run, batch):
         run.optimizers["ab"[run.rank > 0]].step()
@@ -93,6 +117,15 @@ class Unfreeze(wellcar.Callback):
     def on_step(self, run):
         if run.step == 2:
             run.optimizer.add_param_group({"params": run.model["a"].requires_grad_().parameters()})
+
+
+class NewLayer(wellcar.Callback):
+    """Each rank makes it with other values."""
+
+    def on_step(self, run):
+        if run.step == 2:
+            run.model["a"].append(layer := nn.PReLU(init=0.1 * (1 + run.rank)))
+            run.optimizer.add_param_group({"params": layer.parameters()})
 
 
 class Stepping(wellcar.Callback):
@@ -128,6 +161,9 @@ COMPARED = {
     "counted": (Counted, {}),
     "by hand": (ByHand, {}),
     "routed": (Routed, {}),
+    "toggling": (Toggling, {}),
+    "stream": (Streaming, {"batch_size": 16}),
+    "new layer": (Default, {"callbacks": [NewLayer()]}),
     "lbfgs": (Lbfgs, {"max_steps": 2}),
     "own lbfgs": (OwnLbfgs, {"max_steps": 2}),
     "unfrozen": (FrozenAtFirst, {"callbacks": [Unfreeze()]}),
@@ -138,6 +174,8 @@ RESUMED = {
     "buffer": (Tally, {}),
     "fp16": (Clipping, {"precision": "fp16"}),
     "lbfgs": (Lbfgs, {}),
+    "unfrozen": (FrozenAtFirst, {"callbacks": [Unfreeze()]}),
+    "toggling": (Toggling, {"wellcar_ema_decay": 0.5}),
 }
 TOLD = {
     "inside": (FrozenAtFirst, {"callbacks": [Stepping(inside=True)], "batch_size": 3}),

@@ -13,6 +13,10 @@ import psutil
 
 from wellcar.base.errors import JobError, UserError
 from wellcar.engine import randomness
+from wellcar.engine.batches.dataset import is_indexed
+from wellcar.engine.batches.sources import batches_for
+from wellcar.engine.batches.stream import StreamBatches
+from wellcar.engine.distributed.world import World
 from wellcar.engine.task import Task
 from wellcar.estimate.fakes import NeedsValues
 from wellcar.estimate.machines import Machine
@@ -45,6 +49,10 @@ class Estimate:
         return [name for name in short if short[name]]
 
 
+class FirstBatch(list[Any]):
+    """The samples that stand in for a stream."""
+
+
 class Estimator:
     def __init__(self, job: Job, hosts: int = 1) -> None:
         self.hosts = hosts
@@ -58,9 +66,10 @@ class Estimator:
         self.datasets = self._datasets(task)
         # It keeps what it has cached, such as its tokenizer.
         task.settings, self._task = self._task.settings, task
-        places = [job.scratch, *(channel.path for channel in job.channels.values())]
+        places = [job.scratch, *(channel.path for channel in job.channels.values() if not channel.streamed)]
+        cache = max((channel.listing.cache_bytes for channel in job.channels.values() if channel.listing), default=0)
         self._inputs = Inputs(
-            on_disk=_bytes_in(places),
+            on_disk=_bytes_in(places) + cache,
             in_memory=max(0, _private_memory() - before),
             fetched_per_parameter=_fetched_per_parameter(task),
         )
@@ -119,10 +128,24 @@ class Estimator:
     def _datasets(self, task: Task) -> Mapping[str, Any]:
         if task.scratch not in self._sets:
             randomness.seed_all(task.settings.seed)
-            self._sets[task.scratch] = {name: data for name, data in task.datasets().items() if data is not None}
-            if "train" not in self._sets[task.scratch]:
+            given = {name: data for name, data in task.datasets().items() if data is not None}
+            if "train" not in given:
                 raise UserError("There is no training data. Give --train PATH, or a channel named train.")
+            self._sets[task.scratch] = {name: _with_index(name, data, task) for name, data in given.items()}
         return self._sets[task.scratch]
+
+
+def _with_index(name: str, dataset: Any, task: Task) -> Any:
+    if is_indexed(dataset):
+        return dataset
+    size = task.settings.batch_size
+    stream = batches_for(name, dataset, task.collate, task.settings, World(randomness.CPU))
+    if not (isinstance(stream, StreamBatches) and (samples := stream.first_samples(size))):
+        raise UserError(
+            f"This job cannot be estimated: the {name} set is empty, or makes its own batches. "
+            "Run `wellcar check` on the machine itself."
+        )
+    return FirstBatch(samples[index % len(samples)] for index in range(size))
 
 
 def _cannot(error: NeedsValues) -> str:

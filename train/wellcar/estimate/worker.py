@@ -9,7 +9,7 @@ from wellcar.base import console
 from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.engine.loop import Length
 from wellcar.estimate.advice import Changes, better_machines, better_settings
-from wellcar.estimate.estimator import Estimate, Estimator
+from wellcar.estimate.estimator import Estimate, Estimator, FirstBatch
 from wellcar.estimate.machines import Machine
 from wellcar.estimate.needs import WRITE_RATE
 from wellcar.estimate.steps import MARGIN
@@ -54,15 +54,20 @@ def _job(estimator: Estimator, found: Estimate) -> Iterator[Row]:
     hosts = f"{place.hosts} hosts of " if place.hosts > 1 else ""
     ranks = f", {settings.strategy} in {place.ranks} processes" if place.ranks > 1 else ""
     yield "Machine", f"{hosts}{machine.name} ({gpus}), {footprint.precision}{ranks}"
-    sets = estimator.datasets
-    yield "Samples", ", ".join(f"{len(sets[name]):,} {name}" for name in ("train", "validation") if name in sets)
+    sets = {name: estimator.datasets[name] for name in ("train", "validation") if name in estimator.datasets}
+    counts = {name: None if isinstance(data, FirstBatch) else len(data) for name, data in sets.items()}
+    yield "Samples", ", ".join(f"{count:,} {name}" if count else f"a {name} stream" for name, count in counts.items())
     trained = f" ({weights.trained_parameters:,} trained)" if weights.frozen else ""
     yield "Model", f"{weights.name}, {weights.parameters:,} parameters{trained}, {size(weights.whole)} of weights"
-    steps = -(-len(estimator.datasets["train"]) // settings.batch_size)
-    yield "Batches", f"{steps:,} of size {settings.batch_size:,} in an epoch, {_micro_batches(found)}"
+    steps = -(-counts["train"] // settings.batch_size) if counts["train"] else None
+    batches = f"{steps:,}" if steps else "an unknown number"
+    yield "Batches", f"{batches} of size {settings.batch_size:,} in an epoch, {_micro_batches(found)}"
     steps_alone = settings.max_steps and "epochs" not in settings.model_fields_set
-    total = Length(None if steps_alone else settings.epochs, settings.max_steps, steps).total_steps or 0
-    yield "FLOPs", f"{footprint.epoch_flops * total / steps:.2e} in {total:,} steps, unless it stops early"
+    flops = footprint.epoch_flops / (steps or 1)
+    if total := Length(None if steps_alone else settings.epochs, settings.max_steps, steps).total_steps:
+        yield "FLOPs", f"{flops * total:.2e} in {total:,} steps, unless it stops early"
+    else:
+        yield "FLOPs", f"{flops:.2e} in each step"
 
 
 def _memory(found: Estimate) -> Iterator[Row]:

@@ -48,7 +48,7 @@ class Drift:
                 raise UserError(
                     f"{name} differs between the ranks at step {step}, so they train different models. Something "
                     f"changes it on each rank by itself, such as a callback with an optimizer of its own. {_FIX} "
-                    "What is trained must be an nn.Parameter, and any other change to it must be the same on every rank."
+                    "What is trained must be an nn.Parameter, and any other change to it the same on every rank."
                 )
             if apart:
                 self._warn(name, f"The frozen {name} differs between the ranks. Only rank 0's is saved.")
