@@ -103,14 +103,16 @@ class Disagreeing(Two):
         return 0
 
 
-class FrozenAtFirst(Sgd, Default):
+class HeadAlone(Sgd, Default):
+    def optimizer(self, model):
+        return super().optimizer(model["b"])
+
+
+class FrozenAtFirst(HeadAlone):
     def model(self):
         model = super().model()
         model["a"].requires_grad_(False)
         return model
-
-    def optimizer(self, model):
-        return super().optimizer(model["b"])
 
 
 class Unfreeze(wellcar.Callback):
@@ -179,13 +181,14 @@ RESUMED = {
 }
 TOLD = {
     "inside": (FrozenAtFirst, {"callbacks": [Stepping(inside=True)], "batch_size": 3}),
-    "in DDP": (Default, {"callbacks": [Stepping(inside=True)]}),
+    "in DDP": (HeadAlone, {"callbacks": [Stepping(inside=True)]}),
     "outside": (Default, {"callbacks": [Stepping(inside=False)]}),
     "probe": (Default, {"callbacks": [Stepping(inside=False, ranks=[0])]}),
     "rounding": (Default, {"callbacks": [Nudge()]}),
     "disagreeing": (Disagreeing, {}),
     "sharded": (Two, {"strategy": "fsdp"}),
     "sharded lbfgs": (Lbfgs, {"strategy": "fsdp"}),
+    "stray pass": (Default, {"callbacks": [Stepping(inside=True)]}),
 }
 
 

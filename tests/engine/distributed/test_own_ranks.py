@@ -39,6 +39,7 @@ def test_they_resume_exactly(ranks, name):
     [
         ("inside", "Error: a.0.weight differs between the ranks at step 3"),
         ("in DDP", "Error: a.0.weight differs between the ranks at step 3"),
+        ("stray pass", "Error: A backward pass outside the step, such as a callback's"),
         ("outside", "Warning: Stepping.generator is trained outside the model"),
         ("disagreeing", "Error: In train_step, one rank steps the optimizer a while another steps the optimizer b."),
         ("sharded", "Error: Two.train_step does not work with strategy fsdp"),

@@ -15,7 +15,7 @@ from wellcar.engine.batches.dataset import Batches, RankBatch
 from wellcar.engine.batches.loader import generators_kept
 from wellcar.engine.best import check_monitor
 from wellcar.engine.device import is_out_of_memory
-from wellcar.engine.distributed.drift import Drift
+from wellcar.engine.distributed.drift import Drift, explain_stray_pass
 from wellcar.engine.distributed.world import Votes
 from wellcar.engine.divergence import Rewinder
 from wellcar.engine.evaluate import Scores, evaluate, finite
@@ -199,6 +199,7 @@ class Loop:
         try:
             taken = self._take(batch)
         except RuntimeError as error:
+            explain_stray_pass(error)
             if not (is_out_of_memory(error) and state.stepper.can_retry and (size := state.batches.shrink())):
                 raise
             what = "each batch is taken" if state.world.size == 1 else f"rank {state.rank} takes its share"

@@ -90,6 +90,15 @@ class Drift:
             console.warn(message)
 
 
+def explain_stray_pass(error: RuntimeError) -> None:
+    """DDP takes a parameter that any backward pass has reached for one that the step uses."""
+    if "gradient which is undefined, but still allreduced" in str(error):
+        raise UserError(
+            "A backward pass outside the step, such as a callback's, reached parameters that the loss does not train. "
+            f"Each rank would train those by itself. {_FIX}"
+        ) from None
+
+
 def _unequal(by_rank: Sequence[dict[str, int]]) -> list[str]:
     """Of the names that every rank has. What only some ranks train, such as a probe on rank 0, is theirs."""
     shared = (name for name in by_rank[0] if all(name in sums for sums in by_rank))
