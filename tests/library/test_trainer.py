@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Subse
 import wellcar
 from support.jobs import assert_same_weights, free_port, metric_lines, read_json, weights
 from support.toy import statuses
-from wellcar.engine.batches.loader import LoaderBatches
 from wellcar.library.fingerprint import identify
 
 X = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
@@ -200,7 +198,7 @@ def test_wrappers_leave_no_prefix(tmp_path):
     [
         ({"epoch": 1}, [(X, Y)], "Did you mean 'epochs'"),
         ({"batch_size": 4}, [(X, Y)], "the DataLoader decides"),
-        ({}, [{"x": X}], r"must yield \(features, target\)"),
+        ({}, [(X, Y, Y)], "A batch has 3 items"),
         ({}, [], "gave no batch"),
         ({"model_dir": os.devnull + "/model"}, [(X, Y)], "Cannot write"),
     ],
@@ -233,12 +231,6 @@ def test_under_a_launcher_each_ranks_loader_is_its_share(tmp_path):
     assert [rank.communicate()[0].count(b"## loss ##") for rank in ranks] == [3, 0]
     assert [rank.returncode for rank in ranks] == [0, 0]
     torch.testing.assert_close(weights(tmp_path / "model-2"), weights(tmp_path / "model-1"))
-
-
-def test_ranks_with_different_numbers_of_batches_are_refused():
-    two = SimpleNamespace(device=X.device, gather=lambda steps: [steps, steps + 1], broadcast=lambda value: value)
-    with pytest.raises(wellcar.UserError, match="have 1 and 2 batches"):
-        LoaderBatches([(X, Y)], wellcar.Settings(), two)
 
 
 class Scaled(nn.Linear):

@@ -15,6 +15,7 @@ from wellcar.engine.task import Loss
 _BY_CLASS = ("cross_entropy", "nll_loss")
 _SELECTS = ("masked_select", "nonzero", "argwhere")
 _KEEPS = ("neg", "float", "double", "to", "type_as", "clone", "contiguous", "squeeze", "view", "reshape", "mean", "sum")
+_READS = ("item", "int", "float")
 _CLAMPS = ("clamp", "clamp_min", "clip")
 _DIVIDES = ("div", "truediv", "itruediv", "divide", "true_divide")
 _MULTIPLIES = ("mul", "rmul", "imul", "multiply")
@@ -27,7 +28,7 @@ class Term(NamedTuple):
     """How one number depends on the batch."""
 
     kind: Literal["constant", "mean", "sum", "divisor", "other"]
-    count: int | torch.Tensor | None = None  # type: ignore[assignment]
+    count: float | torch.Tensor | None = None  # type: ignore[assignment]
     """What a mean is over, or a divisor counts. None is the samples."""
     by_samples: bool = True
     """Whether each mean in it is over the samples, as long as no target is ignored."""
@@ -49,6 +50,7 @@ class Watcher(TorchFunctionMode):
         self._samples, self._items = samples, items
         self._selected = self._pooled = False
         self._held: list[Any] = []
+        self._read: float | None = None
         # The tensors are kept, so that their ids stay their own.
         self._terms: dict[int, tuple[torch.Tensor, Term]] = {}
         self._compiled: list[tuple[torch.Tensor, Term]] = []
@@ -78,9 +80,13 @@ class Watcher(TorchFunctionMode):
             result = func(args[0], torch.where(args[1] == 0, 1, args[1]), **kwargs)
         else:
             result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.ndim == 0:
+        if not isinstance(result, torch.Tensor):
+            self._selected |= name in _SELECTS or name == "where"
+            if name in _READS and self._counts(args[0]):
+                self._read = result
+        elif result.ndim == 0:
             self._terms[id(result)] = result, self._derive(name, args, kwargs)
-        elif _selects(name, args, kwargs):
+        elif _selects(name, args):
             self._selected = True
         elif name == "mean" and args and result.shape[:1] != args[0].shape[:1]:
             self._pooled = True  # A sum may from here on be one of means.
@@ -154,14 +160,15 @@ class Watcher(TorchFunctionMode):
         if name in _DIVIDES:
             if first.kind == "sum" and self._counts(right) and not self._pooled:
                 return Term("mean", self._as_divisor(right).count, False, id(right))
-            if first.kind == "sum":
-                # Any other number may be a constant, or a count that has been read.
-                return Term("mean") if isinstance(right, int | float) and right == self._samples else None
+            if first.kind == "sum" and isinstance(right, int | float):
+                if self._read is not None and right in (self._read, max(1, self._read)):
+                    return Term("mean", self._read, False, "read")
+                return Term("mean") if right == self._samples else None
             return first if first.kind == "mean" and second.kind == "constant" else None
         if first.kind == "constant":
             left, right, first, second = right, left, second, first
         if name in _MULTIPLIES and second.kind == "constant" and first.kind in ("mean", "sum"):
-            return first
+            return first._replace(declared=False)  # The factor may be one over a count.
         if name not in _ADDS:
             return None
         if second.kind == "constant" and first.kind == "mean":
@@ -174,10 +181,10 @@ class Watcher(TorchFunctionMode):
         return first if same else None
 
 
-def _selects(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def _selects(name: str, args: Sequence[Any]) -> bool:
     """Whether the result's length depends on the values in a mask."""
     if name != "getitem":
-        return name in _SELECTS or (name == "where" and len(args) + len(kwargs) == 1)
+        return name in _SELECTS
     parts = args[1] if isinstance(args[1], tuple) else [args[1]]
     return any(isinstance(part, torch.Tensor) and part.dtype == torch.bool for part in parts)
 
@@ -186,7 +193,7 @@ class Counter:
     """Gives a Task's loss the count that it left out. It is for batches that are split, over micro-batches or ranks."""
 
     def __init__(self) -> None:
-        self._watching = True
+        self._watching, self._has_counted = True, False
 
     def loss(self, compute: Callable[[], Loss], samples: int) -> Loss:
         """A loss that has a count, or is a plain mean over `samples`, is watched only once."""
@@ -196,10 +203,11 @@ class Counter:
             loss = compute()
         term = watcher.term(loss.value)
         if loss.count is None and term.kind == "mean" and term.count is not None:
+            self._has_counted = True
             return loss._replace(count=term.count)
-        # A filler shows nothing about the samples.
-        self._watching = not samples
-        if samples and loss.count is None and (term.declared or not term.by_samples):
+        # A filler shows nothing about the samples, and a batch with no targets may take a way of its own.
+        self._watching = self._has_counted or not samples
+        if not self._watching and loss.count is None and (term.declared or not term.by_samples):
             what = "is a sum" if term.declared else "has a term that is a mean over something other than samples"
             console.warn(
                 f"The task's loss {what}, but micro-batches and ranks are weighted by their samples. So the result "

@@ -136,6 +136,7 @@ class Stepper:
         return found[0]
 
     def _accumulate(self, micro_batches: list[MicroBatch]) -> tuple[torch.Tensor, torch.Tensor]:
+        self.parallel.count_losses()
         replicas, last = self.parallel.replicas, micro_batches[-1]
         # FSDP sends each micro-batch's gradients, or it would hold them whole.
         overlapping = self._world.size > 1

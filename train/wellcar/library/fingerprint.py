@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 from wellcar.base.secrets import redact
-from wellcar.engine.batches.loader import first_samples, samplers
+from wellcar.engine.batches.samplers import first_samples, samplers
 from wellcar.job.fingerprint import Identity
 from wellcar.settings.schema import Settings, affects_result
 

@@ -1,76 +1,48 @@
 """A network and a loss function as a Task."""
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from wellcar.base.errors import UserError
-from wellcar.engine import randomness
-from wellcar.engine.device import evaluating
-from wellcar.engine.nests import map_tensors, tensors_in
+from wellcar.engine.batches.loader import LoaderBatches
+from wellcar.engine.distributed.world import World
 from wellcar.engine.task import Callback, Loss, Metric, Task
-
-_MOST_TRIALS = 16
+from wellcar.library.calls import Caller
+from wellcar.library.weighing import Piece, Weigher
 
 
 class NetworkTask(Task):
     def __init__(
         self,
         network: nn.Module,
-        loss_func: Callable[[Any, Any], torch.Tensor],
+        loss_func: Callable[..., Any] | None,
         metrics: Metric | Mapping[str, Metric] | Iterable[Metric],
     ) -> None:
+        if not (loss_func is None or callable(loss_func)):
+            raise UserError(
+                f"loss_func must be a function, or None for a network that returns its loss: {loss_func!r}."
+            )
         self.loss_func = loss_func
-        self._metrics = _named(metrics)
-        self._float = next((p.dtype for p in network.parameters() if p.is_floating_point()), torch.get_default_dtype())
-        self._types: list[torch.dtype] | None = None
-        self.summed = getattr(loss_func, "reduction", None) == "sum"
+        self._caller, self._metrics = Caller(network, loss_func), _named(metrics)
+        self._callbacks: list[Callback] = [_LossState(loss_func)] if isinstance(loss_func, nn.Module) else []
+
+    def take_from(self, batches: LoaderBatches, world: World, trains: bool) -> None:
+        """`loss` takes only batches that have come this way."""
+        weigher = Weigher(self._caller, batches.rows, world, self.settings.micro_batch_size, trains)
+        batches.finish = weigher.pieces
+        if trains and self.settings.micro_batch_size:
+            self._callbacks.append(_Joining(weigher))
 
     def metrics(self) -> Mapping[str, Metric]:
         return self._metrics
 
     def callbacks(self) -> list[Callback]:
-        return [_LossState(self.loss_func)] if isinstance(self.loss_func, nn.Module) else []
+        return self._callbacks
 
-    def loss(self, model: nn.Module, batch: Any) -> Loss:
-        features, target = batch
-        if self._types is None:
-            self._types = self._choose_types(model, features)
-        output = model(_cast(features, self._types))
-        target = map_tensors(target, self._cast_target)
-        value = self.loss_func(output, target)
-        if self.summed:
-            # Reported as a mean, with the gradient of the sum.
-            value = value.detach() / len(tensors_in(target)[0]) + (value - value.detach())
-        return Loss(value, None, output, target)
-
-    def _cast_target(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype == torch.float64:
-            return tensor.to(self._float)
-        return tensor.long() if tensor.dtype in (torch.int8, torch.int16, torch.int32) else tensor
-
-    def _choose_types(self, model: nn.Module, features: Any) -> list[torch.dtype]:
-        """Features get the model's float type, but ids and masks do not. Which are which is found by trying."""
-        tensors = tensors_in(features)
-        embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
-        options: list[tuple[torch.dtype, ...]] = []
-        for tensor in tensors:
-            own = tensor.dtype if tensor.dtype in (torch.bool, torch.int32) else torch.int64
-            if tensor.is_floating_point() or tensor.is_complex():
-                options.append((tensor.dtype if tensor.is_complex() else self._float,))
-            elif embeds or (own == torch.bool and len(tensors) > 1):
-                options.append((own, self._float))
-            else:
-                options.append((self._float, own))
-        trials = [list(types) for types in itertools.islice(itertools.product(*options), _MOST_TRIALS)]
-        return (
-            trials[0]
-            if len(trials) == 1
-            else next((types for types in trials if _runs(model, features, types)), trials[0])
-        )
+    def loss(self, model: nn.Module, batch: Piece) -> Loss:
+        return batch.weigher.loss(model, batch)
 
 
 class _LossState(Callback):
@@ -80,21 +52,17 @@ class _LossState(Callback):
         self.state_dict, self.load_state_dict = loss.state_dict, loss.load_state_dict
 
 
-def _cast(features: Any, types: list[torch.dtype]) -> Any:
-    # A batch may hold more tensors than the first did, as a list of images does.
-    remaining = itertools.chain(types, itertools.repeat(types[-1] if types else torch.float32))
-    return map_tensors(features, lambda tensor: tensor.to(next(remaining)))
+class _Joining(Callback):
+    """The two ways to take a loss round differently, so a resumed job keeps the one that it had."""
 
+    def __init__(self, weigher: Weigher) -> None:
+        self._weigher = weigher
 
-def _runs(model: nn.Module, features: Any, types: list[torch.dtype]) -> bool:
-    try:
-        with evaluating(model), randomness.aside(0, tensors_in(features)[0].device):
-            model(_cast(features, types))
-    except (RuntimeError, IndexError, TypeError):
-        return False
-    finally:
-        torch.clear_autocast_cache()  # Or the real pass would reuse weights that were cast without gradients.
-    return True
+    def state_dict(self) -> dict[str, Any]:
+        return {"joins": self._weigher.joins}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._weigher.joins = state["joins"]
 
 
 def _named(metrics: Any) -> dict[str, Metric]:

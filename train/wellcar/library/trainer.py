@@ -46,6 +46,11 @@ from wellcar.worker.train import run_session
 # Settings that the objects given to `run`, or the way that the program was started, already decide.
 _DECIDED = {
     **dict.fromkeys(("train", "test", "target", "batch_size", "workers"), "the DataLoader decides that"),
+    **{
+        prefix + name: "the DataLoader decides that"
+        for name in ("stream", "stream_cache")
+        for prefix in ("", "wellcar_")
+    },
     **dict.fromkeys(("task", "model", "init_from", "resume_from"), "the network that you pass decides that"),
     **dict.fromkeys(("optimizer", "momentum", "weight_decay"), "the optimizer that you pass decides that"),
     **dict.fromkeys(("processes", "strategy", "hosts", "host_rank"), "start the program with torchrun, for DDP"),
@@ -86,7 +91,7 @@ class Trainer:
         dataloader: Iterable[Any],
         network: nn.Module,
         optimizer: torch.optim.Optimizer,
-        loss_func: Callable[[Any, Any], torch.Tensor],
+        loss_func: Callable[..., Any] | None = None,
         num_epochs: int | None = None,
         device: str | torch.device | None = None,
         model_dir: str | os.PathLike[str] | None = None,
@@ -94,7 +99,10 @@ class Trainer:
         validation: Iterable[Any] | None = None,
         metrics: Metric | Mapping[str, Metric] | Iterable[Metric] = (),
     ) -> dict[str, float]:
-        """Train on `(features, target)` batches, and return the metrics of the weights that `network` is left with.
+        """Train, and return the metrics of the weights that `network` is left with.
+
+        A batch is `(features, target)`, a longer tuple, a dict or one tensor. With no `loss_func`, the network returns
+        its loss.
 
         After SIGTERM it saves and raises SystemExit(143); after Ctrl-C it saves and raises KeyboardInterrupt.
         """
@@ -115,8 +123,6 @@ class Trainer:
         _check_optimizer(optimizer, network)
         chosen = choose_device(self._device if device is None else device)
         world = join_world(chosen, stall_timeout=settings.stall_timeout)
-        if task.summed and (settings.micro_batch_size or world.size > 1):
-            raise UserError('A batch that is split needs a loss with reduction="mean", not "sum".')
         if not world.is_main:
             console.mute()
         folder = local_folder("model_dir", model_dir or settings.model_dir)
@@ -209,7 +215,11 @@ class Trainer:
         if optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # This moves its state to its parameters' device.
             fit_state(optimizer)
-        sets = {name: LoaderBatches(loader, settings, world) for name, loader in loaders.items()}
+        sets = {"train": LoaderBatches(loaders["train"], settings, world)}
+        if "validation" in loaders:
+            sets["validation"] = LoaderBatches(loaders["validation"], settings, world, beside=sets["train"])
+        for name, batches in sets.items():
+            task.take_from(batches, world, trains=name == "train")
         callbacks = [*self._callbacks, *task.callbacks(), *(histogram_callbacks(settings, journal) if journal else ())]
         session = Session(parallel, {"": optimizer}, sets, callbacks, io, keep_best=False)
         if io.checkpoints and (checkpoint := io.checkpoints.newest(world=world)):

@@ -29,14 +29,14 @@ def count_samples(batch: Any, collated: int | None = None) -> int:
     shared = [length for length in lengths[-1] if all(length in others for others in lengths)]
     if collated:
         changed = shared and not any(collated in found for found in lengths)
-        # Where a loader takes one item at a time, that is often a whole batch.
-        return shared[0] if changed and not (collated > 1 and is_time_first(batch, collated)) else collated
+        return shared[0] if changed and not is_time_first(batch, collated) else collated
     if shared:
         return shared[0]
     firsts = [found[0] for found in lengths]
-    seconds = {tensor.shape[1] for tensor in tensors_in(parts[0]) if tensor.ndim > 1}
-    # Time comes first in the features, or else the longer part has a row for each token or node.
-    return firsts[-1] if firsts[-1] in seconds and is_time_first(batch, firsts[-1]) else min(firsts) or max(firsts)
+    if firsts[0] > 1 and is_time_first(batch, firsts[-1]):
+        return firsts[-1]
+    # The longer parts have a row for each token or node.
+    return min(firsts) or max(firsts)
 
 
 def is_time_first(batch: Any, samples: int) -> bool:

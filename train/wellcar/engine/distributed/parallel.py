@@ -10,6 +10,7 @@ from torch import nn
 
 from wellcar.base.errors import UserError
 from wellcar.engine.batches.dataset import MicroBatch
+from wellcar.engine.counting import Counter
 from wellcar.engine.device import choose_precision, evaluating
 from wellcar.engine.distributed import sharding
 from wellcar.engine.distributed.averaging import from_first_rank
@@ -35,9 +36,16 @@ class _Objective(nn.Module):
     def __init__(self, task: Task, model: nn.Module) -> None:
         super().__init__()
         self.task, self.model = task, model
+        self.counters: dict[bool, Counter] = {}
+        """For training and for scoring, once batches are split."""
 
-    def forward(self, batch: Any, training: bool) -> tuple[Any, ...]:
-        loss = task_loss(self.task, self.model, batch)
+    def loss(self, batch: Any, size: int, training: bool) -> Loss:
+        if not self.counters:
+            return task_loss(self.task, self.model, batch)
+        return self.counters[training].loss(lambda: task_loss(self.task, self.model, batch), size)
+
+    def forward(self, batch: Any, size: int, training: bool) -> tuple[Any, ...]:
+        loss = self.loss(batch, size, training)
         # DDP would wait for the gradient of anything else that is returned.
         return (loss.value, loss.count) if training else tuple(loss)
 
@@ -68,6 +76,8 @@ class Parallel:
         self._followed: tuple[list[bool], list[int]] | None = None
         self._first_trained: set[nn.Parameter] = set()
         self._replicated: set[nn.Parameter] = set()
+        if world.size > 1 or task.settings.micro_batch_size:
+            self.count_losses()
         if task.settings.channels_last:
             if self.sharded:
                 raise UserError(
@@ -158,12 +168,18 @@ class Parallel:
         self.replicas = Replicas(self._objective, outside, self.world.device, trained, is_first)
         self._replicated = trained
 
+    def count_losses(self) -> None:
+        """From here on batches are split, so a loss that is no mean over samples needs its count."""
+        # The built-in tasks and the library give their own.
+        if not (self._objective.counters or self.task.loss.__module__.startswith("wellcar.")):
+            self._objective.counters = {True: Counter(), False: Counter()}
+
     def loss(self, micro_batch: MicroBatch, training: bool) -> Loss:
         if not (self.sharded or (training and self.world.size > 1)):
-            return task_loss(self.task, self.model, micro_batch.batch)
+            return self._objective.loss(*micro_batch, training)
         wrapped = self.replicas.ddp if self.replicas else self._objective
         with SharedBatchNorm(micro_batch.size) if self._share_norms and training else contextlib.nullcontext():
-            return Loss(*wrapped(micro_batch.batch, training))
+            return Loss(*wrapped(*micro_batch, training))
 
     def gradients(self) -> list[torch.Tensor]:
         """This rank's own part of each gradient."""

@@ -1,0 +1,261 @@
+"""Make the losses of a batch's parts, on micro-batches and ranks, add up to the loss of the whole."""
+
+import contextlib
+import copy
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from wellcar.base import console
+from wellcar.base.errors import UserError
+from wellcar.engine import randomness
+from wellcar.engine.batches.dataset import MicroBatch, RankBatch
+from wellcar.engine.batches.rows import NoRows, Rows, is_time_first
+from wellcar.engine.counting import Term, Watcher
+from wellcar.engine.device import evaluating
+from wellcar.engine.distributed.world import World
+from wellcar.engine.nests import count_bytes, map_tensors
+from wellcar.engine.task import Loss
+from wellcar.library import joining
+from wellcar.library.calls import Call, Caller
+
+# What the first batch's check may hold of outputs, and how many samples it may give the network at once.
+_CHECKED_BYTES, _CHECKED_SAMPLES = 64 << 20, 4
+_SAY_SO = "If it is a mean over one kind of thing, return wellcar.Loss(value, count)."
+_DECLARED = Term("mean", source="user")
+
+
+@dataclass(slots=True)
+class _Share:
+    """One rank's batch, of a step that has `samples` on all ranks."""
+
+    whole: Any
+    parts: list[MicroBatch]
+    samples: int
+    # What the first pass over joined parts leaves for the second:
+    loss: Loss | None = None
+    outputs: list[Any] = field(default_factory=list)
+    gradients: list[torch.Tensor | None] = field(default_factory=list)
+    randoms: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+@dataclass(slots=True)
+class Piece:
+    """What the loop is given in place of a micro-batch."""
+
+    weigher: "Weigher"
+    share: _Share
+    index: int
+
+
+class _Verdict(NamedTuple):
+    term: Term
+    adds_up: bool | None = None
+    unjoinable: str = ""
+
+
+class Weigher:
+    """There is one for each loader."""
+
+    def __init__(self, caller: Caller, rows: Rows, world: World, limit: int | None, trains: bool) -> None:
+        self._caller, self._rows, self._world, self._limit, self._trains = caller, rows, world, limit, trains
+        self._splits = bool(limit) or world.size > 1
+        self._sums = getattr(caller.loss_func, "reduction", None) == "sum"
+        self._watches, self._was_known = True, False
+        self.joins: bool | None = None if self._splits else False
+        """Whether the loss is taken on the micro-batches' joined outputs. The first batch decides."""
+
+    def pieces(self, whole: Any, given: RankBatch) -> RankBatch:
+        share = _Share(whole, given.micro_batches, given.samples)
+        parts = [MicroBatch(Piece(self, share, index), part.size) for index, part in enumerate(share.parts)]
+        return RankBatch(parts, given.samples)
+
+    def loss(self, model: nn.Module, piece: Piece) -> Loss:
+        share = piece.share
+        if self.joins is None:
+            self._decide(model, share)
+        if self.joins and len(share.parts) > 1:
+            return self._joined_loss(model, share, piece.index)
+        batch, size = share.parts[piece.index]
+        call = self._caller.prepare(model, batch)
+        if not self._watches:
+            loss, is_declared = self._caller.score(call.run(model), call)
+            return self._as_sum(loss, size, size) if self._sums and not is_declared else loss
+        loss, term = self._measure(self._caller, model, call, batch, size)
+        if self._trains and not self._splits:
+            # The count then matters only for the epoch's mean, and is not worth its time while it is the samples.
+            self._watches = term.count is not None and (not term.by_samples or int(term.count) != size)
+            self._sums = self._is_sum(term)
+        elif self._was_known and size and not self._is_known(term):
+            self._was_known = False
+            console.warn(f"The loss of a later batch is made in another way, and is weighted by samples. {_SAY_SO}")
+        return self._as_sum(loss, size, share.samples) if self._is_sum(term) else loss
+
+    def _measure(
+        self, caller: Caller, model: nn.Module | None, call: Call, batch: Any, size: int, output: Any = None
+    ) -> tuple[Loss, Term]:
+        """The loss with its count. The network is run, unless its `output` is given."""
+        is_own = caller.loss_func is None
+        if model is not None and not is_own:
+            output = call.run(model)
+        with Watcher(size, _items(call.target, batch, size)) as watcher:
+            loss, is_declared = caller.score(call.run(model) if model is not None and is_own else output, call)
+        if is_declared:
+            return loss, _DECLARED
+        term = watcher.term(loss.value)
+        return loss._replace(count=term.count if term.kind == "mean" and not self._sums else None), term
+
+    def _is_sum(self, term: Term) -> bool:
+        return term is not _DECLARED and (self._sums or (term.kind == "sum" and term.declared))
+
+    def _is_known(self, term: Term) -> bool:
+        return term.kind == "mean" or self._is_sum(term)
+
+    def _as_sum(self, loss: Loss, size: int, samples: int) -> Loss:
+        """Reported as a mean, with the gradient of the sum. The loop weights it by `size` out of `samples`."""
+        value, size = loss.value, max(1, size)
+        change = value - value.detach()
+        return loss._replace(value=value.detach() / size + (change if samples == size else change * (samples / size)))
+
+    def _joined_loss(self, model: nn.Module, share: _Share, index: int) -> Loss:
+        """The network runs twice: without gradients for the loss, and then to carry that loss's gradient back."""
+        if index == 0:
+            self._first_pass(model, share)
+        batch, size = share.parts[index]
+        call, output = self._caller.prepare(model, batch), share.outputs[index]
+        if self._trains:
+            randomness.restore(share.randoms[index], self._world.device)
+            output = call.run(model)
+        if not size:
+            loss = self._measure(self._caller, None, call, batch, size, output)[0]
+        else:
+            assert share.loss
+            value, fraction = share.loss.value.detach(), size / share.size
+            if self._trains:
+                start = sum(part.size for part in share.parts[:index])
+                value = value + joining.carrying(share.gradients, output, start, start + size) / fraction
+            if self._trains and index == 0:  # For the parameters that the loss function uses itself.
+                value = value + (share.loss.value - share.loss.value.detach()) / fraction
+            count = None if share.loss.count is None else share.loss.count * fraction
+            loss = Loss(value, count, self._caller.scored(output), call.target)
+        if self._trains and index == len(share.parts) - 1:
+            randomness.restore(share.randoms[-1], self._world.device)
+        return loss
+
+    def _first_pass(self, model: nn.Module, share: _Share) -> None:
+        device, caller = self._world.device, self._caller
+        share.outputs, share.randoms = [], []
+        with joining.buffers_kept(model if self._trains else None), torch.no_grad():
+            for part in share.parts:
+                share.randoms.append(randomness.capture(device))
+                # A network may change its input, and a CUDA graph writes each output over the last.
+                call = caller.prepare(model, map_tensors(part.batch, torch.clone))
+                share.outputs.append(map_tensors(call.run(model), torch.clone))
+        if sizes := [part.size for part in share.parts if part.size]:
+            try:
+                joined = joining.join(share.outputs[: len(sizes)], sizes, torch.is_autocast_enabled(device.type))
+            except NoRows as fault:
+                raise _cannot_split(f"cannot be taken on joined outputs, since {fault}") from None
+            # A leaf may not be changed in place.
+            output, call = map_tensors(joined, torch.clone), caller.prepare(model, share.whole)
+            loss, term = self._measure(caller, None, call, share.whole, share.size, output)
+            if not isinstance(loss.value, torch.Tensor) or loss.value.numel() != 1:
+                raise UserError("The loss must be a tensor of one number, the batch's mean, or a wellcar.Loss.")
+            share.loss = self._as_sum(loss, share.size, share.samples) if self._is_sum(term) else loss
+            share.gradients = joining.gradients_of(share.loss.value, joined) if self._trains else []
+        share.randoms.append(randomness.capture(device))
+
+    def _decide(self, model: nn.Module, share: _Share) -> None:
+        """Every rank must call this. What torch's own losses are a mean over is always known."""
+        verdict = None
+        if share.size and not self._caller.by_torch:
+            self._caller.prepare(model, share.parts[0].batch)
+            with joining.without_trace(model, self._caller.loss_func, self._world.device), evaluating(model):
+                verdict = self._check(model, share)
+        found = (False, False, "", False)
+        if verdict and verdict.term is not _DECLARED:
+            known = self._is_known(verdict.term)
+            differs = verdict.adds_up is False or not (known or verdict.term.by_samples)
+            found = (not (known and verdict.adds_up), differs, verdict.unjoinable, known)
+        doubtful, differs, unjoinable, self._was_known = map(max, zip(*self._world.everyones(found), strict=True))
+        if self._limit and differs and unjoinable:
+            raise _cannot_split(f"is not the mean of its parts' losses, and {unjoinable}")
+        self.joins = bool(self._limit and doubtful and not unjoinable)
+        self._was_known &= not (self.joins or differs)
+        if self.joins and self._trains:
+            console.say(
+                "The loss may not be the mean of the micro-batches' losses, so it is taken on their joined outputs. "
+                f"That costs a second forward pass. {_SAY_SO}"
+            )
+        if differs and self._world.size > 1 and self._trains:
+            console.warn(
+                "The loss of a batch is not the mean of its parts' losses. Each rank takes it on its own samples, as "
+                f"in any DDP program, so the result depends on the number of ranks. {_SAY_SO}"
+            )
+
+    def _check(self, model: nn.Module, share: _Share) -> _Verdict | None:
+        """Compare the loss of the first samples with that of two parts of them. None if even that fails."""
+        caller, device = copy.copy(self._caller), self._world.device
+        caller.loss_func = copy.copy(caller.loss_func)  # It may count its calls.
+        joined, unjoinable = None, "the network computes it itself"
+        size = min(share.size, _CHECKED_SAMPLES)
+        if caller.loss_func is not None:
+            try:
+                (joined, size), unjoinable = self._first_outputs(model, share), ""
+            except NoRows as fault:
+                unjoinable = str(fault)
+        outputs, terms = Rows("output", collated_by_torch=True), []
+
+        def score(start: int, stop: int) -> Loss:
+            batch = share.whole if stop - start == share.size else self._rows.cut(share.whole, share.size, start, stop)
+            batch = map_tensors(batch, torch.clone)
+            call, count = caller.prepare(model, batch), stop - start
+            with torch.set_grad_enabled(joined is not None):
+                output = None if joined is None else map_tensors(outputs.cut(joined, size, start, stop), torch.clone)
+                loss, term = self._measure(caller, model if joined is None else None, call, batch, count, output)
+                terms.append(term)
+                return loss._replace(value=loss.value.reshape(()) / (count if self._is_sum(term) else 1))
+
+        is_half = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
+        # On a GPU, convolutions round to TF32, and their kernel may depend on the number of samples.
+        is_half |= joined is None and device.type == "cuda"
+        adds_up = None
+        # A part may be too small for the user's code. Any other fault comes again in the real pass.
+        with contextlib.suppress(Exception), torch.autocast(device.type, enabled=False), torch.enable_grad():
+            adds_up = joining.adds_up(score, size, joined, is_half)
+        if not terms:
+            return None if unjoinable else _Verdict(Term("other"))
+        return _Verdict(terms[0], adds_up, unjoinable)
+
+    def _first_outputs(self, model: nn.Module, share: _Share) -> tuple[Any, int]:
+        """Joined, with the number of their samples. Raises NoRows."""
+        outputs: list[Any] = []
+        sizes: list[int] = []
+        for batch, size in itertools.takewhile(lambda part: part.size, share.parts):
+            if len(sizes) < 2 or count_bytes(outputs) < _CHECKED_BYTES:
+                outputs.append(self._caller.prepare(model, map_tensors(batch, torch.clone)).run(model))
+                sizes.append(size)
+        joined = joining.join(outputs, sizes, widen=True)
+        if not joining.numbers_agree(outputs):
+            raise NoRows("the network returns a number that depends on the samples")
+        return joined, sum(sizes)
+
+
+def _items(target: Any, batch: Any, size: int) -> int | None:
+    """How many things have a target, if those are not the samples."""
+    if isinstance(nodes := getattr(target, "num_nodes", None), int):
+        return nodes
+    if isinstance(target, torch.Tensor) and target.ndim and len(target) != size and not is_time_first(batch, size):
+        return len(target)
+    return None
+
+
+def _cannot_split(why: str) -> UserError:
+    return UserError(f"micro_batch_size would change the result: the loss {why}. {_SAY_SO} Or leave that setting out.")
