@@ -1,6 +1,7 @@
 """Streamed channels through the real entrypoint: from moto's S3, and spread over hosts."""
 
 import random
+import shutil
 import signal
 import time
 from types import SimpleNamespace
@@ -120,3 +121,17 @@ def test_hosts_with_uneven_shards_or_none_copy_nothing_and_train_on_each_sample_
     assert metric_lines(log)["val_count"] == metric_lines(log)["val_distinct"] == [7, 7]
     together = staged(tmp_path, train=data / "train", validation=data / "validation", **RECIPE)
     assert (tmp_path / "algo-1" / "checkpoints" / together.identity.fingerprint).is_dir()
+
+
+def test_a_copy_that_cannot_fit_names_stream(tmp_path):
+    job = {"task": TASK, "trackers": "none", "master_addr": "127.0.0.1", "master_port": free_port()}
+    hosts, processes = ("algo-1", "algo-2"), []
+    for host in hosts:
+        environ = opt_ml(tmp_path / host, {}, {"train": {"S3DistributionType": "ShardedByS3Key"}}, hosts, host)
+        with (tmp_path / host / "input" / "data" / "train" / f"{host}.jsonl").open("wb") as sparse:
+            sparse.truncate(2 * shutil.disk_usage(tmp_path).free)
+        processes.append(start(cwd=tmp_path, log=tmp_path / "log", env=environ | {"TMPDIR": str(tmp_path)}, **job))
+    assert [process.wait() for process in processes] == [1, 1]
+    failure = (tmp_path / "algo-1" / "output" / "failure").read_text()
+    assert "too full for the other hosts' files of channel train" in failure
+    assert "With `stream`" in failure

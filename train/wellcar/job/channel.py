@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from wellcar.base.errors import UserError
 
+_UNITS = ((1e3, "kB"), (1e6, "MB"), (1e9, "GB"), (1e12, "TB"))
 _MARKER_ENDINGS = (".sagemaker-uploading", ".sagemaker-uploaded", ".sagemaker-ignore", ".crc", "_$folder$")
 _MARKER_STARTS = (".", "~$", "_committed_", "_started_")
 _MARKERS = {
@@ -41,8 +42,8 @@ class Listing:
     @property
     def amount(self) -> str:
         files, size = len(self.shards), sum(shard.size for shard in self.shards)
-        shown = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-        return f"{files:,} file{'s' * (files > 1)}, {shown}"
+        unit, name = max((unit for unit in _UNITS if unit[0] <= size), default=_UNITS[0])
+        return f"{files:,} file{'s' * (files > 1)}, {size / unit:,.1f} {name}"
 
     def check(self, channel: str) -> None:
         if not any(shard.size for shard in self.shards):
