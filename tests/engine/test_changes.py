@@ -362,3 +362,14 @@ def test_the_state_of_an_optimizer_comes_back_in_its_own_types(session):
     session(kind, "job", max_steps=1).run(lambda result: None)
     entry = session(kind, "job").state.optimizer.state_dict()["state"][0]
     assert (entry.pop("count").item(), entry) == (2**24 + 1, {"phase": "late", "past": [None, 0.1, 3]})
+
+
+@pytest.mark.parametrize("name", [None, "chainable", "closed form"])
+def test_a_job_that_goes_on_with_a_lower_rate_has_the_rates_of_one_that_began_with_it(train, name):
+    def used(folder, **settings):
+        callback = Scheduling(SCHEDULERS[name]) if name else Watching()
+        train(with_callback(callback), folder, warmup=10, **settings)
+        return callback.used
+
+    used("job", lr=0.02, epochs=1)
+    assert used("job", lr=0.002, epochs=2) == pytest.approx(used(None, lr=0.002, epochs=2)[6:])

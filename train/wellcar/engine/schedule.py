@@ -66,7 +66,9 @@ class Schedule:
         self._factor = factor
         self._notice_changes()
         for rate in self._rates:
-            rate.group["lr"] = rate.written = rate.peak * factor if factor != 1 else rate.peak
+            # Reading a tensor on a GPU would wait for it.
+            peak = float(rate.peak) if getattr(rate.peak, "is_cpu", True) else rate.peak
+            rate.group["lr"] = rate.written = peak * factor
 
     def hold(self) -> None:
         """Put the last factor back after a `release`."""
