@@ -183,7 +183,8 @@ class Parallel:
 
     def gradients(self) -> list[torch.Tensor]:
         """This rank's own part of each gradient."""
-        gradients: list[Any] = [one.grad for one in self.every_parameter() if one.grad is not None]
+        parameters = self.parameters or self.every_parameter()
+        gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
         return [gradient.to_local() for gradient in gradients] if self.sharded else gradients
 
     def statistics(self) -> dict[str, torch.Tensor]:
