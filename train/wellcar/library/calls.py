@@ -65,7 +65,10 @@ class Caller:
         features = _cast(route.features(batch), types)
         if route.targets is None:
             return Call(features, route.spread, (features,))
-        return Call(features, route.spread, map_tensors(route.targets(batch), self._cast_target))
+        targets = route.targets(batch)
+        if route.is_pair and isinstance(targets[0], torch.Tensor):  # The usual batch is spared the walk.
+            return Call(features, route.spread, (self._cast_target(targets[0]),))
+        return Call(features, route.spread, map_tensors(targets, self._cast_target))
 
     def _cast_target(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.dtype == torch.float64:

@@ -78,7 +78,7 @@ def adds_up(score: Callable[[int, int], Loss], size: int, joined: Any, is_half: 
     if not counts:
         return False
     pairs = zip(gradients_of(whole, joined), gradients_of(total / counts, joined), strict=True)
-    compared = [(whole, total / counts), *(pair for pair in pairs if pair[0] is not None)]
+    compared = [(whole, total / counts), *((one, other) for one, other in pairs if one is not None)]
     return all(other is not None and (one - other).norm() <= tolerance * one.norm() for one, other in compared)
 
 

@@ -101,8 +101,10 @@ def _by_name(batch: Mapping[Any, Any], forward: _Signature, loss: _Signature | N
     if whole:
         rest = [key for key in keys if key not in wanted]
         routes = [Route(_itself, "", targets)]
-        if len(rest) == 1:  # As in {"image": ..., "label": ...} for a network that takes a tensor.
+        if len(rest) == len(wanted) == 1:  # As in {"image": ..., "label": ...} for a network that takes a tensor.
             routes.append(Route(lambda batch: batch[rest[0]], "", targets, is_pair=True))
+        elif len(keys) == 1:
+            routes.append(Route(lambda batch: batch[keys[0]], "", targets))
         return routes
     if missing := [name for name in forward.required if name not in keys]:
         raise UserError(f"The network's forward needs {missing[0]!r}, but a batch has the keys {_listed(keys)}.")

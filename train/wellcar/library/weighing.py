@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -35,11 +35,7 @@ class _Share:
     whole: Any
     parts: list[MicroBatch]
     samples: int
-    # What the first pass over joined parts leaves for the second:
-    loss: Loss | None = None
-    outputs: list[Any] = field(default_factory=list)
-    gradients: list[torch.Tensor | None] = field(default_factory=list)
-    randoms: list[dict[str, Any]] = field(default_factory=list)
+    first: "_FirstPass | None" = None
 
     @property
     def size(self) -> int:
@@ -55,6 +51,16 @@ class Piece:
     index: int
 
 
+class _FirstPass(NamedTuple):
+    """What the pass for the joined outputs leaves for the second. A rank with only fillers has no loss."""
+
+    outputs: list[Any]
+    randoms: list[dict[str, Any]]
+    """Before each part, and after the loss."""
+    loss: Loss | None
+    gradients: list[torch.Tensor | None]
+
+
 class _Verdict(NamedTuple):
     term: Term
     adds_up: bool | None = None
@@ -68,7 +74,7 @@ class Weigher:
         self._caller, self._rows, self._world, self._limit, self._trains = caller, rows, world, limit, trains
         self._splits = bool(limit) or world.size > 1
         self._sums = getattr(caller.loss_func, "reduction", None) == "sum"
-        self._watches, self._was_known = True, False
+        self._watches, self._was_counted = True, False
         self.joins: bool | None = None if self._splits else False
         """Whether the loss is taken on the micro-batches' joined outputs. The first batch decides."""
 
@@ -93,8 +99,8 @@ class Weigher:
             # The count then matters only for the epoch's mean, and is not worth its time while it is the samples.
             self._watches = term.count is not None and (not term.by_samples or int(term.count) != size)
             self._sums = self._is_sum(term)
-        elif self._was_known and size and not self._is_known(term):
-            self._was_known = False
+        elif self._was_counted and size and not self._is_known(term):
+            self._was_counted = False
             console.warn(f"The loss of a later batch is made in another way, and is weighted by samples. {_SAY_SO}")
         return self._as_sum(loss, size, share.samples) if self._is_sum(term) else loss
 
@@ -127,40 +133,41 @@ class Weigher:
     def _joined_loss(self, model: nn.Module, share: _Share, index: int) -> Loss:
         """The network runs twice: without gradients for the loss, and then to carry that loss's gradient back."""
         if index == 0:
-            self._first_pass(model, share)
-        batch, size = share.parts[index]
-        call, output = self._caller.prepare(model, batch), share.outputs[index]
+            share.first = self._first_pass(model, share)
+        assert share.first
+        first, (batch, size) = share.first, share.parts[index]
+        call, output = self._caller.prepare(model, batch), first.outputs[index]
         if self._trains:
-            randomness.restore(share.randoms[index], self._world.device)
+            randomness.restore(first.randoms[index], self._world.device)
             output = call.run(model)
         if not size:
             loss = self._measure(self._caller, None, call, batch, size, output)[0]
         else:
-            assert share.loss
-            value, fraction = share.loss.value.detach(), size / share.size
+            assert first.loss
+            value, fraction = first.loss.value.detach(), size / share.size
             if self._trains:
                 start = sum(part.size for part in share.parts[:index])
-                value = value + joining.carrying(share.gradients, output, start, start + size) / fraction
+                value = value + joining.carrying(first.gradients, output, start, start + size) / fraction
             if self._trains and index == 0:  # For the parameters that the loss function uses itself.
-                value = value + (share.loss.value - share.loss.value.detach()) / fraction
-            count = None if share.loss.count is None else share.loss.count * fraction
+                value = value + (first.loss.value - first.loss.value.detach()) / fraction
+            count = None if first.loss.count is None else first.loss.count * fraction
             loss = Loss(value, count, self._caller.scored(output), call.target)
         if self._trains and index == len(share.parts) - 1:
-            randomness.restore(share.randoms[-1], self._world.device)
+            randomness.restore(first.randoms[-1], self._world.device)
         return loss
 
-    def _first_pass(self, model: nn.Module, share: _Share) -> None:
+    def _first_pass(self, model: nn.Module, share: _Share) -> _FirstPass:
         device, caller = self._world.device, self._caller
-        share.outputs, share.randoms = [], []
+        outputs, randoms, loss, gradients = [], [], None, []
         with joining.buffers_kept(model if self._trains else None), torch.no_grad():
             for part in share.parts:
-                share.randoms.append(randomness.capture(device))
+                randoms.append(randomness.capture(device))
                 # A network may change its input, and a CUDA graph writes each output over the last.
                 call = caller.prepare(model, map_tensors(part.batch, torch.clone))
-                share.outputs.append(map_tensors(call.run(model), torch.clone))
+                outputs.append(map_tensors(call.run(model), torch.clone))
         if sizes := [part.size for part in share.parts if part.size]:
             try:
-                joined = joining.join(share.outputs[: len(sizes)], sizes, torch.is_autocast_enabled(device.type))
+                joined = joining.join(outputs[: len(sizes)], sizes, torch.is_autocast_enabled(device.type))
             except NoRows as fault:
                 raise _cannot_split(f"cannot be taken on joined outputs, since {fault}") from None
             # A leaf may not be changed in place.
@@ -168,9 +175,9 @@ class Weigher:
             loss, term = self._measure(caller, None, call, share.whole, share.size, output)
             if not isinstance(loss.value, torch.Tensor) or loss.value.numel() != 1:
                 raise UserError("The loss must be a tensor of one number, the batch's mean, or a wellcar.Loss.")
-            share.loss = self._as_sum(loss, share.size, share.samples) if self._is_sum(term) else loss
-            share.gradients = joining.gradients_of(share.loss.value, joined) if self._trains else []
-        share.randoms.append(randomness.capture(device))
+            loss = self._as_sum(loss, share.size, share.samples) if self._is_sum(term) else loss
+            gradients = joining.gradients_of(loss.value, joined) if self._trains else []
+        return _FirstPass(outputs, [*randoms, randomness.capture(device)], loss, gradients)
 
     def _decide(self, model: nn.Module, share: _Share) -> None:
         """Every rank must call this. What torch's own losses are a mean over is always known."""
@@ -183,12 +190,12 @@ class Weigher:
         if verdict and verdict.term is not _DECLARED:
             known = self._is_known(verdict.term)
             differs = verdict.adds_up is False or not (known or verdict.term.by_samples)
-            found = (not (known and verdict.adds_up), differs, verdict.unjoinable, known)
-        doubtful, differs, unjoinable, self._was_known = map(max, zip(*self._world.everyones(found), strict=True))
+            found = (not (known and verdict.adds_up), differs, verdict.unjoinable, verdict.term.count is not None)
+        doubtful, differs, unjoinable, self._was_counted = map(max, zip(*self._world.everyones(found), strict=True))
         if self._limit and differs and unjoinable:
             raise _cannot_split(f"is not the mean of its parts' losses, and {unjoinable}")
         self.joins = bool(self._limit and doubtful and not unjoinable)
-        self._was_known &= not (self.joins or differs)
+        self._was_counted &= not (self.joins or differs)
         if self.joins and self._trains:
             console.say(
                 "The loss may not be the mean of the micro-batches' losses, so it is taken on their joined outputs. "

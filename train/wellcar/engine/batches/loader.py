@@ -17,6 +17,7 @@ from wellcar.engine.batches.lockstep import in_step
 from wellcar.engine.batches.overlap import digest
 from wellcar.engine.batches.rows import NoRows, Rows, count_samples
 from wellcar.engine.batches.samplers import (
+    can_call,
     check_split,
     each_sample_once,
     first_samples,
@@ -56,7 +57,7 @@ class LoaderBatches:
         self._collate = getattr(loader, "collate_fn", None)
         self._by_torch = is_torch_loader(loader) and self._collate is default_collate
         self._loader: Any = adapt(loader, world, sets_epochs=self._trains)
-        self._transfer = Transfer(world.device, settings.prefetch)
+        self._transfer, self._on_cpu = Transfer(world.device, settings.prefetch), world.device.type == "cpu"
         self.rows = Rows("batch", self._by_torch)
         self.finish: Callable[[Any, RankBatch], RankBatch] = lambda whole, share: share
         """Has the last word on each share, and is also given this rank's batch uncut."""
@@ -85,9 +86,9 @@ class LoaderBatches:
         restored, self._restored = self._restored, None
         self._taken, self._ended, self._is_random = 0, False, False
         batches = self._resume(restored) if restored else self._begin()
-        if self._world.size == 1:
-            return (self._share(batch, size, size) for batch, size in batches)
-        return self._with_other_ranks(batches)
+        if self._world.size > 1:
+            return self._with_other_ranks(batches)
+        return (self._share(batch, size, size) for batch, size in batches)
 
     def next_epoch(self) -> None:
         self.epoch, self.position, self._epoch_start = self.epoch + 1, 0, None
@@ -133,7 +134,7 @@ class LoaderBatches:
         # A release that saved no state did not tell the inner parts, so an epoch that it began goes on without.
         inner = self._inner if "state" in self._epoch_start else []
         for part in (*reversed(inner), *self._outer):
-            if hasattr(part, "set_epoch"):
+            if can_call(part, "set_epoch", self.epoch):
                 part.set_epoch(self.epoch)
 
     def _begin(self) -> Iterator[_Sized]:
@@ -252,7 +253,7 @@ class LoaderBatches:
         return self.finish(batch, RankBatch([*self._cut(batch, size), *fillers], samples))
 
     def _moved(self, batch: Any) -> Any:
-        if self._world.device.type == "cpu":
+        if self._on_cpu:
             return batch
         return _with_graphs_on(self._transfer(batch), self._world.device)
 

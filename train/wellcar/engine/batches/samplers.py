@@ -1,6 +1,7 @@
 """What a user's loader is made of, and the conventions between its dataset, its samplers and the ranks."""
 
 import copy
+import inspect
 import itertools
 from typing import Any
 
@@ -64,6 +65,14 @@ def first_samples(loader: Any, count: int) -> list[Any]:
             return [dataset[index] for index in range(0, len(dataset), -(-len(dataset) // count) or 1)]
         except (KeyError, TypeError, NotImplementedError):
             return []  # The dataset takes keys other than integers, which only its sampler knows.
+
+
+def can_call(part: Any, method: str, *arguments: Any) -> bool:
+    try:
+        inspect.signature(getattr(part, method)).bind(*arguments)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def from_torchdata(part: Any, name: str = "StatefulDataLoader") -> bool:

@@ -1,6 +1,5 @@
 """The state that a user's loader, or its stream or sampler, keeps of its own place."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +7,7 @@ from torch.utils.data import IterableDataset
 
 from wellcar.base import console
 from wellcar.engine.batches.plain import from_plain, to_plain
-from wellcar.engine.batches.samplers import from_torchdata, inner_parts, is_torch_loader, samplers
+from wellcar.engine.batches.samplers import can_call, from_torchdata, inner_parts, is_torch_loader, samplers
 
 
 class OwnState:
@@ -89,11 +88,7 @@ def _stateful_part(loader: Any) -> Any:
 
 def _has_state(part: Any) -> bool:
     """The state_dict of LitData's datasets takes arguments, which only its own loader knows."""
-    try:
-        inspect.signature(part.state_dict).bind()
-    except (AttributeError, TypeError, ValueError):
-        return False
-    return hasattr(part, "load_state_dict")
+    return can_call(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
 def _forgets_samples(dataset: Any) -> bool:

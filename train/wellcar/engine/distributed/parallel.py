@@ -36,16 +36,15 @@ class _Objective(nn.Module):
     def __init__(self, task: Task, model: nn.Module) -> None:
         super().__init__()
         self.task, self.model = task, model
-        self.counters: dict[bool, Counter] = {}
-        """For training and for scoring, once batches are split."""
+        self.counter: Counter | None = None
 
-    def loss(self, batch: Any, size: int, training: bool) -> Loss:
-        if not self.counters:
+    def loss(self, batch: Any, size: int) -> Loss:
+        if not self.counter:
             return task_loss(self.task, self.model, batch)
-        return self.counters[training].loss(lambda: task_loss(self.task, self.model, batch), size)
+        return self.counter.loss(lambda: task_loss(self.task, self.model, batch), size)
 
     def forward(self, batch: Any, size: int, training: bool) -> tuple[Any, ...]:
-        loss = self.loss(batch, size, training)
+        loss = self.loss(batch, size)
         # DDP would wait for the gradient of anything else that is returned.
         return (loss.value, loss.count) if training else tuple(loss)
 
@@ -171,12 +170,12 @@ class Parallel:
     def count_losses(self) -> None:
         """From here on batches are split, so a loss that is no mean over samples needs its count."""
         # The built-in tasks and the library give their own.
-        if not (self._objective.counters or self.task.loss.__module__.startswith("wellcar.")):
-            self._objective.counters = {True: Counter(), False: Counter()}
+        if not (self._objective.counter or self.task.loss.__module__.startswith("wellcar.")):
+            self._objective.counter = Counter()
 
     def loss(self, micro_batch: MicroBatch, training: bool) -> Loss:
         if not (self.sharded or (training and self.world.size > 1)):
-            return self._objective.loss(*micro_batch, training)
+            return self._objective.loss(*micro_batch)
         wrapped = self.replicas.ddp if self.replicas else self._objective
         with SharedBatchNorm(micro_batch.size) if self._share_norms and training else contextlib.nullcontext():
             return Loss(*wrapped(*micro_batch, training))
