@@ -95,6 +95,30 @@ class Drawing(Sampler):
         self.random.setstate(state["random"])
 
 
+class Lazy(DataLoader):
+    """As LitData's does, it starts with its first batch, and takes a state from after the last for the next epoch."""
+
+    def __init__(self):
+        super().__init__(Indexed(), 4, sampler=list(range(SIZE)))
+        self.epoch = self.done = 0
+
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        self.epoch, self.done = (self.epoch + 1, 0) if self.done == 3 else (self.epoch, self.done)
+        self.sampler[:] = np.random.default_rng(self.epoch).permutation(SIZE).tolist()[4 * self.done :]
+        for batch in super().__iter__():
+            self.done += 1
+            yield batch
+
+    def state_dict(self):
+        return {"at": (self.epoch, self.done)}
+
+    def load_state_dict(self, state):
+        self.epoch, self.done = state["at"]
+
+
 def hugging_face(buffer=0):
     stream = datasets.Dataset.from_dict({"index": list(range(SIZE))}).to_iterable_dataset(2)
     stream = stream.shuffle(seed=0, buffer_size=buffer) if buffer else stream
@@ -113,6 +137,7 @@ SEEKS = {
     "hugging face": hugging_face,
 }
 OTHERS = {
+    "lazy loader": Lazy,
     "no place": lambda: DataLoader(NoPlace(), 4),
     "shuffle buffer": lambda: hugging_face(4),
     "stream in a worker": lambda: DataLoader(Counting(), 4, num_workers=1),

@@ -29,7 +29,7 @@ from wellcar.engine.batches.samplers import (
     warn_of_dropped,
     with_attributes,
 )
-from wellcar.engine.batches.seeking import OwnState
+from wellcar.engine.batches.seeking import OwnState, seeded_aside
 from wellcar.engine.batches.tensors import is_plain_tensors, take_rows
 from wellcar.engine.batches.transfer import Transfer
 from wellcar.engine.distributed.world import World
@@ -100,7 +100,8 @@ class LoaderBatches:
         if self._restored:
             return self._restored
         state = {"epoch": self.epoch, "position": self.position, "epoch_start": self._epoch_start or self._capture()}
-        if self.position and not self._is_random and (place := self._own.place()) is not None:
+        is_last = self._taken == self._length and not self._ended
+        if self.position and not self._is_random and (place := self._own.place(is_last)) is not None:
             generators = [generator.get_state() for generator in self.generators()]
             state["place"] = {"state": place, "workers": self._workers, "ended": self._ended, "generators": generators}
         return state | {"taken": self._taken if self.position else 0}
@@ -184,7 +185,7 @@ class LoaderBatches:
             items = _iterate(with_attributes(self._loader, **{name: indices}, generator=torch.Generator()))
         else:
             self._prepare()
-            items = own.seek(place["state"], lambda: iter(self._loader))
+            items = seeded_aside(self._loader, own.seek(place["state"], lambda: iter(self._loader)))
         if not self._workers:
             self._set_generators(place["generators"])
         return self._sized(items)

@@ -1,9 +1,12 @@
 """The state that a user's loader, or its stream or sampler, keeps of its own place."""
 
+import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from wellcar.base import console
 from wellcar.engine.batches.plain import from_plain, to_plain
@@ -40,9 +43,11 @@ class OwnState:
             self.part = None
             return None
 
-    def place(self) -> Any:
+    def place(self, is_last: bool) -> Any:
         """A state that leads to the next batch, or None. One that has not changed in this epoch holds no place."""
-        state = self.state() if self._seeks else None
+        # Given its state from after an epoch's last batch, LitData's loader goes on with the next epoch.
+        is_ambiguous = is_last and not (self.of_sampler or from_torchdata(self.part))
+        state = self.state() if self._seeks and not is_ambiguous else None
         return None if state == self._at_start else state
 
     def begin(self, prepare: Callable[[], None], iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
@@ -64,6 +69,24 @@ class OwnState:
 
     def _load(self, state: Any) -> None:
         self.part.load_state_dict(from_plain(state))
+
+
+def seeded_aside(loader: Any, items: Iterator[Any]) -> Iterator[Any]:
+    """LitData's loader draws its workers' seed only with its first batch. It gets the one that it would draw now."""
+    if not (isinstance(loader, DataLoader) and inspect.isgenerator(items)) or loader.generator is not None:
+        return items
+    generator = torch.Generator().set_state(torch.get_rng_state())
+
+    def batches() -> Iterator[Any]:
+        loader.generator = generator
+        try:
+            first = list(itertools.islice(items, 1))
+        finally:
+            loader.generator = None
+        yield from first
+        yield from items
+
+    return batches()
 
 
 def _or_again(items: Iterator[Any], prepare: Callable[[], None], iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
