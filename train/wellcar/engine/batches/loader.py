@@ -9,18 +9,17 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from wellcar.base import console
-from wellcar.base.errors import UserError
 from wellcar.engine import randomness, shortcuts
 from wellcar.engine.batches.adapted import Collated, adapt
 from wellcar.engine.batches.dataset import MicroBatch, RankBatch
 from wellcar.engine.batches.lockstep import in_step
+from wellcar.engine.batches.micro_batches import MicroBatcher
 from wellcar.engine.batches.overlap import digest
-from wellcar.engine.batches.rows import NoRows, Rows, count_samples
+from wellcar.engine.batches.rows import count_samples
 from wellcar.engine.batches.samplers import (
     can_call,
     check_split,
     each_sample_once,
-    first_samples,
     inner_parts,
     is_torch_loader,
     known_sizes,
@@ -33,7 +32,7 @@ from wellcar.engine.batches.seeking import OwnState, seeded_aside
 from wellcar.engine.batches.tensors import is_plain_tensors, take_rows
 from wellcar.engine.batches.transfer import Transfer
 from wellcar.engine.distributed.world import World
-from wellcar.engine.nests import parts_of, tensors_in, with_parts
+from wellcar.engine.nests import parts_of, with_parts
 from wellcar.settings.schema import Settings
 
 _Sized = tuple[Any, int]
@@ -54,11 +53,10 @@ class LoaderBatches:
         if beside:
             loader = each_sample_once(loader)
             warn_of_dropped(loader, world)
-        self._collate = getattr(loader, "collate_fn", None)
-        self._by_torch = is_torch_loader(loader) and self._collate is default_collate
+        self._cut = MicroBatcher(self._name, loader, self._limit)
         self._loader: Any = adapt(loader, world, sets_epochs=self._trains)
         self._transfer, self._on_cpu = Transfer(world.device, settings.prefetch), world.device.type == "cpu"
-        self.rows = Rows("batch", self._by_torch)
+        self.rows = self._cut.rows
         self.finish: Callable[[Any, RankBatch], RankBatch] = lambda whole, share: share
         """Has the last word on each share, and is also given this rank's batch uncut."""
         try:
@@ -80,7 +78,7 @@ class LoaderBatches:
         self._epoch_start: dict[str, Any] | None = None
         self._restored: dict[str, Any] | None = None
         self._taken = 0
-        self._ended = self._is_random = self._probed = self._looked = False
+        self._ended = self._is_random = self._looked = False
 
     def __iter__(self) -> Iterator[RankBatch]:
         restored, self._restored = self._restored, None
@@ -199,7 +197,7 @@ class LoaderBatches:
             batch, collated = item, None
             if type(item) is Collated:
                 batch, collated, self._is_random = item.batch, item.samples, self._is_random or item.is_random
-            size = _torch_size(batch) if self._by_torch else count_samples(batch, collated)
+            size = _torch_size(batch) if self._cut.by_torch else count_samples(batch, collated)
             self._taken, self._ended = self._taken + 1, (collated or size) < full
             if looks and self._taken <= 2:
                 before, first, self._looked = first, digest(batch), True
@@ -258,34 +256,6 @@ class LoaderBatches:
             return batch
         return _with_graphs_on(self._transfer(batch), self._world.device)
 
-    def _cut(self, batch: Any, size: int) -> list[MicroBatch]:
-        if not self._limit or size <= self._limit:
-            return [MicroBatch(batch, size)]
-        try:
-            # As many steps of time as samples, or as many channels, would hide which axis is which.
-            if not (self._probed or self._by_torch) and _is_square(batch, size):
-                self._probe(size)
-            return list(itertools.starmap(MicroBatch, self.rows.split(batch, size, self._limit)))
-        except NoRows as fault:
-            raise UserError(
-                f"micro_batch_size cannot split the {self._name} loader's batches: {fault}. Give every part of a "
-                "batch its samples on the first axis, or leave micro_batch_size out and lower the loader's batch_size."
-            ) from None
-
-    def _probe(self, size: int) -> None:
-        """Learn the layout from batches of other sizes."""
-        self._probed = True
-        for count in {2, 3} - {size}:
-            if self._collate is None or len(samples := first_samples(self._loader, 8)[:count]) < count:
-                return
-            try:
-                with randomness.aside(0):
-                    batch = self._collate(samples)
-            except Exception:
-                return  # It may need a whole batch.
-            if not _is_square(batch, count):
-                self.rows.cut(batch, count_samples(batch, count), 0, 1)
-
 
 @contextlib.contextmanager
 def generators_kept(*sets: object) -> Iterator[None]:
@@ -318,20 +288,8 @@ def _indices(loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 def _torch_size(batch: Any) -> int:
-    """torch's own collate function gives every tensor a row for each sample."""
     first = batch[0] if type(batch) is list and batch else batch
     return first.size(0) if isinstance(first, torch.Tensor) else count_samples(batch)
-
-
-def _is_square(nest: Any, size: int) -> bool:
-    """Whether two axes or lists, one inside the other, both have this length."""
-    if isinstance(nest, torch.Tensor):
-        return nest.shape[:2] == (size, size)
-    for part in (parts_of(nest) or {}).values():
-        is_list = isinstance(part, list | tuple) and len(part) == size and bool(tensors_in(part))
-        if (is_list and all(one.shape[:1] == (size,) for one in tensors_in(part))) or _is_square(part, size):
-            return True
-    return False
 
 
 def _with_graphs_on(nest: Any, device: torch.device) -> Any:
