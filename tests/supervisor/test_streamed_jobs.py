@@ -78,7 +78,7 @@ def test_a_job_goes_from_a_folder_to_s3_and_from_one_rank_to_two_with_each_sampl
 
 
 def test_a_stop_does_not_wait_for_a_silent_store(job, s3, tmp_path):
-    job |= {"epochs": 1000, "stream_cache": 0, "stop_timeout": 60}
+    job |= {"epochs": 1000, "stream_cache": 0, "stop_timeout": 60, "processes": 2}
     process = start(cwd=tmp_path, log=tmp_path / "log", env={"NOTES": str(tmp_path)}, **job)
     try:
         wait_until((tmp_path / "rank-0").exists)
@@ -88,6 +88,10 @@ def test_a_stop_does_not_wait_for_a_silent_store(job, s3, tmp_path):
     finally:
         process.send_signal(signal.SIGTERM)
     assert process.wait() == 143, (tmp_path / "log").read_text()
+    s3.fail(None)
+    epochs = len(learnt_by_epoch(tmp_path)) + 1
+    assert "Resumed" in wellcar(cwd=tmp_path, env={"NOTES": str(tmp_path)}, **job | {"epochs": epochs}).stderr
+    assert learnt_by_epoch(tmp_path) == [EACH_ONCE] * epochs
 
 
 def test_check_reads_a_stream_and_a_task_that_may_have_the_name_is_told_of_the_prefix(job, s3, tmp_path):

@@ -208,7 +208,7 @@ def test_a_replay_shows_life_and_heeds_a_stop(workers):
     split, ((epoch, _, *rest),), turn = state["stream"]
     state["stream"] = split, ((epoch, 10**15, *rest),), turn
     resumed, pulses = open_stream(Endless, state=state, workers=workers), itertools.count(1)
-    resumed.pulse = lambda: next(pulses) == 4
+    resumed.stopping = lambda: next(pulses) == 4
     with pytest.raises(Stopped):
         next(iter(resumed))
     assert saved(resumed)["stream"][1][0][1] == 10**15

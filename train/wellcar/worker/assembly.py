@@ -30,7 +30,6 @@ from wellcar.engine.distributed.sharding import gathered_type, is_sharded, untie
 from wellcar.engine.distributed.world import World
 from wellcar.engine.optimizers import task_optimizers
 from wellcar.engine.session import RunIO, Session
-from wellcar.engine.stop import StopRequest
 from wellcar.engine.task import Task, build_task
 from wellcar.job.job import Job
 from wellcar.model.description import open_model
@@ -120,7 +119,10 @@ def assemble(
     session = Session(parallel, optimizers, sets, callbacks, io, keep_best=True)
     session.state.defaults = defaults
     if isinstance(sets["train"], StreamBatches):
-        sets["train"].pulse = partial(_pulse, io.heartbeat, session.loop.stop)
+        sets["train"].pulse = partial(io.heartbeat.beat, Phase.LOADING_A_BATCH)
+    for batches in sets.values():
+        if isinstance(batches, StreamBatches):
+            batches.stopping = lambda: session.loop.stop.signal > 0
     randomness.seed_all(randomness.derive(seed, "training", world.rank), world.device)
     if resumed:
         session.state.load_state_dict(checkpoint)
@@ -173,11 +175,6 @@ def _probe(parallel: Parallel, train: TaskBatches) -> Exception | None:
 def _dataset_anew(task: Task, name: str) -> Any:
     with randomness.aside(task.settings.seed):
         return task.datasets()[name]
-
-
-def _pulse(heartbeat: Heartbeat, stop: StopRequest) -> bool:
-    heartbeat.beat(Phase.LOADING_A_BATCH)
-    return stop.signal > 0
 
 
 def _starting_model(task: Task, world: World, resumed: bool) -> tuple[nn.Module, Callable[[], None] | None]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from wellcar.base.errors import UserError
 from wellcar.data.shards import pieces
-from wellcar.data.shards.ahead import ahead
+from wellcar.data.shards.ahead import Waiting, ahead
 from wellcar.data.shards.buffer import Buffer, Capacity, Place, buffers
 from wellcar.data.shards.files import Record, ShardFiles
 from wellcar.data.shards.formats import Span
@@ -67,12 +67,12 @@ class Shards:
         return Place(buffer, batches=max(place.batches for place in places)), False
 
     def wellcar_batches(
-        self, place: Place, seed: int | None, size: Callable[[int], int]
+        self, place: Place, seed: int | None, size: Callable[[int], int], waiting: Waiting = bool
     ) -> Iterator[tuple[list[Any], Place]]:
         """The items of each batch from `place` on, and the place after it. `size` is given the batch's number."""
         items: list[Any] = []
         number = place.batches
-        with contextlib.closing(self._runs(place, seed)) as runs:
+        with contextlib.closing(self._runs(place, seed, waiting)) as runs:
             for run in runs:
                 done = run.first
                 while done < len(run.items):
@@ -107,9 +107,9 @@ class Shards:
     def wellcar_tokens(self, samples: Sequence[Any]) -> int:
         return 0
 
-    def _runs(self, place: Place, seed: int | None) -> Generator[Run, None, None]:
+    def _runs(self, place: Place, seed: int | None, waiting: Waiting) -> Generator[Run, None, None]:
         first = place.done
-        with contextlib.closing(ahead(buffers(self._files, place.buffer, self._capacity, seed))) as filled:
+        with contextlib.closing(ahead(buffers(self._files, place.buffer, self._capacity, seed), waiting)) as filled:
             for buffer in filled:
                 yield Run(buffer.records, first, partial(Place, buffer))
                 first = 0

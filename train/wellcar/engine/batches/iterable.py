@@ -184,7 +184,8 @@ class IterableBatches(StreamBatches):
             cut = next(cuts, None) if busy else None
             busy = bool(cut and not cut.cursor)
             first += [cut] if cut and cut.cursor else []
-            found = self.world.everyones((busy, self.pulse(), cut.notes if cut else []))
+            self.pulse()
+            found = self.world.everyones((busy, self.stopping(), cut.notes if cut else []))
             for note in itertools.chain.from_iterable(notes for _, _, notes in found):
                 self._say(note)
             if any(stop for _, stop, _ in found):

@@ -1,11 +1,16 @@
 """Keep ranks in step when each loads a stream of its own, and none knows how long the others' are."""
 
+from typing import NoReturn
+
 import torch
 import torch.distributed as dist
 
 from wellcar.engine.batches.dataset import MicroBatch, RankBatch
 from wellcar.engine.distributed.world import World
 from wellcar.engine.nests import map_tensors
+from wellcar.engine.stop import Stopped
+
+_GIVES_UP = -1
 
 
 def in_step(world: World, own: list[MicroBatch], limit: int, tokens: int = 0) -> RankBatch | None:
@@ -16,10 +21,9 @@ def in_step(world: World, own: list[MicroBatch], limit: int, tokens: int = 0) ->
     samples = sum(micro_batch.size for micro_batch in own)
     if world.size == 1:
         return RankBatch(own, samples, tokens) if own else None
-    table = torch.zeros(world.size, 4, dtype=torch.int64)
-    table[world.rank] = torch.tensor([len(own), limit, samples, tokens])
-    dist.all_reduce(table, group=world.control)
-    counts, limits, every_samples, every_tokens = table.T.tolist()
+    counts, limits, every_samples, every_tokens = _exchange(world, [len(own), limit, samples, tokens])
+    if _GIVES_UP in counts:
+        raise Stopped
     if not any(counts):
         return None
     filler = own[0].batch if own else None
@@ -35,3 +39,18 @@ def in_step(world: World, own: list[MicroBatch], limit: int, tokens: int = 0) ->
     # Each is a copy, since a loss may change its batch.
     fillers = [MicroBatch(map_tensors(filler, torch.clone), 0) for _ in range(passes - len(own))]
     return RankBatch([*own, *fillers], sum(every_samples), sum(every_tokens))
+
+
+def stop_together(world: World) -> NoReturn:
+    """In place of `in_step`, for a rank that a stop keeps from waiting for its batch. The others stop too."""
+    if world.size > 1:
+        _exchange(world, [_GIVES_UP, 0, 0, 0])
+    raise Stopped
+
+
+def _exchange(world: World, numbers: list[int]) -> list[list[int]]:
+    """For each of the numbers, every rank's."""
+    table = torch.zeros(world.size, len(numbers), dtype=torch.int64)
+    table[world.rank] = torch.tensor(numbers)
+    dist.all_reduce(table, group=world.control)
+    return table.T.tolist()

@@ -15,6 +15,7 @@ from wellcar.engine.batches.stream import Loaded, StreamBatches
 from wellcar.engine.batches.transfer import fitting_workers
 from wellcar.engine.batches.workers import load, wanted_workers
 from wellcar.engine.distributed.world import World
+from wellcar.engine.stop import Stopped
 from wellcar.settings.schema import Settings
 
 _Batch = tuple[list[Any], Any]
@@ -33,7 +34,9 @@ class ShardSet(Protocol):
 
     def wellcar_resume(self, saved: Sequence[str | None], held: Sequence[bytes], rank: int) -> tuple[Any, bool]: ...
 
-    def wellcar_batches(self, place: Any, seed: int | None, size: Callable[[int], int]) -> Iterator[_Batch]: ...
+    def wellcar_batches(
+        self, place: Any, seed: int | None, size: Callable[[int], int], waiting: Callable[[], object]
+    ) -> Iterator[_Batch]: ...
 
     def wellcar_samples(self, items: Sequence[Any]) -> list[Any]: ...
 
@@ -67,7 +70,7 @@ class ShardBatches(StreamBatches):
             order = randomness.derive(seed, "shards", self.epoch) if shuffled else None
             place = self._dataset.wellcar_start(self._held, self.world.rank, order)
         own_seed = randomness.derive(seed, "records", self.epoch, self.world.rank)
-        batches = self._dataset.wellcar_batches(place, own_seed if shuffled else None, self.share_at)
+        batches = self._dataset.wellcar_batches(place, own_seed if shuffled else None, self.share_at, self._waiting)
         if shuffled and self.largest > 2:
             batches = _without_lone_last(batches)
         sent: deque[tuple[list[Any], int, Any]] = deque()
@@ -107,6 +110,11 @@ class ShardBatches(StreamBatches):
         self.place, exact = self._dataset.wellcar_resume(places, self._held, self.world.rank)
         if not exact:
             console.say("The processes or their files have changed, so the rest of this epoch is dealt out anew.")
+
+    def _waiting(self) -> None:
+        """A store may stay silent for longer than a stop has."""
+        if self.stopping():
+            raise Stopped
 
     def _load(self, orders: Iterator[_Order]) -> Iterator[tuple[list[MicroBatch], int]]:
         first = list(itertools.islice(orders, 1))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from wellcar.base.errors import UserError
 from wellcar.engine.batches.dataset import DatasetBatches, MicroBatch, RankBatch
-from wellcar.engine.batches.lockstep import in_step
+from wellcar.engine.batches.lockstep import in_step, stop_together
 from wellcar.engine.batches.transfer import Transfer
 from wellcar.engine.distributed.world import World
+from wellcar.engine.stop import Stopped
 from wellcar.settings.schema import Settings
 
 
@@ -47,8 +48,10 @@ class StreamBatches(ABC):
         self.micro_batch_size = min(settings.micro_batch_size or self.largest, self.largest)
         self.most_batches: int | None = None
         """Ends each pass early, for a dry run."""
-        self.pulse: Callable[[], bool] = bool
-        """For a long wait: it shows that the job is alive, and says whether this rank has been asked to stop."""
+        self.pulse: Callable[[], object] = bool
+        """Shows that the job is alive, during a long search for its place."""
+        self.stopping: Callable[[], bool] = bool
+        """Whether this rank has been asked to stop."""
         self._places: dict[int, Any] = {}
         self._transfer = Transfer(world.device, settings.prefetch)
         self._source: Iterator[Loaded] = iter(())
@@ -99,7 +102,10 @@ class StreamBatches(ABC):
         else:
             self._source = self.read(self.place if self.position else None)
         while done != self.most_batches:
-            loaded = next(self._source, None)
+            try:
+                loaded = next(self._source, None)
+            except Stopped:
+                stop_together(self.world)
             agreed = in_step(self.world, self._fitted(loaded), self.micro_batch_size, loaded.tokens if loaded else 0)
             if agreed is None:
                 break

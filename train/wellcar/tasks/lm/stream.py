@@ -11,7 +11,7 @@ import numpy as np
 from wellcar.base.console import say
 from wellcar.base.errors import UserError
 from wellcar.data.notices import notice
-from wellcar.data.shards.ahead import ahead
+from wellcar.data.shards.ahead import Waiting, ahead
 from wellcar.data.shards.buffer import Buffer, Place
 from wellcar.data.shards.dataset import Run, Shards
 from wellcar.data.shards.files import Record
@@ -67,12 +67,12 @@ class StreamedRows(Shards):
     def wellcar_tokens(self, samples: Sequence[Any]) -> int:
         return sum(len(tokens) for row in samples for tokens in row)
 
-    def _runs(self, place: Place, seed: int | None) -> Generator[Run, None, None]:
-        return ahead(self._packed(place, seed))
+    def _runs(self, place: Place, seed: int | None, waiting: Waiting) -> Generator[Run, None, None]:
+        return ahead(self._packed(place, seed, waiting))
 
-    def _packed(self, place: Place, seed: int | None) -> Generator[Run, None, None]:
+    def _packed(self, place: Place, seed: int | None, waiting: Waiting) -> Generator[Run, None, None]:
         first = place.within
-        with contextlib.closing(super()._runs(place, seed)) as runs:
+        with contextlib.closing(super()._runs(place, seed, waiting)) as runs:
             for run in runs:
                 buffer, start = run.place(0).buffer, run.first
                 while start < len(run.items):
