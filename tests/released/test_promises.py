@@ -139,6 +139,14 @@ def test_a_stopped_job_of_a_users_own_task_goes_on_to_the_stored_weights(own_tas
     torch.testing.assert_close(weights(own_task / "run" / "model"), weights(own_task / "model"))
 
 
+def test_a_job_with_two_optimizers_and_an_average_that_stopped_inside_a_stream_goes_on_to_the_stored_weights(tmp_path):
+    stored = shutil.copytree(HERE / "streamed-pair", tmp_path / "stored")
+    result = wellcar("train", "job.yaml", cwd=stored, output_dir="run")
+    assert "Resumed from the checkpoint at step 8," in result.stderr
+    expected = torch.load(stored / "finished.pth", weights_only=True)
+    torch.testing.assert_close(weights(stored / "run" / "model"), expected)
+
+
 def test_a_library_checkpoint_goes_on_to_the_stored_weights(tmp_path):
     stored = shutil.copytree(HERE / "library", tmp_path / "stored")
     result = subprocess.run([sys.executable, "train.py"], cwd=stored, capture_output=True, text=True)
