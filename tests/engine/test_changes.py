@@ -139,6 +139,16 @@ def test_a_saved_file_restores_the_changes_too(tmp_path):
     assert_same(fit(2, Does(start=lambda run: run.restore(tmp_path / "state.pt")), warmup=6), whole)
 
 
+@pytest.mark.parametrize("name", ["a new group", "dropout", "dropout from the start", "trained for a while"])
+def test_a_file_that_on_start_saves_after_a_resume_has_the_earlier_changes(name, tmp_path):
+    path, actions = tmp_path / "state.pt", CHANGES[name]
+    start = actions.get("start", id)
+    fit(2, Does(**actions), tmp_path / "job", warmup=10)
+    whole = fit(3, Does(start=lambda run: (run.save(path), start(run))), tmp_path / "job", warmup=10)
+    assert_same(whole, fit(3, Does(**actions), warmup=10))
+    assert_same(fit(3, Does(start=lambda run: (run.restore(path), start(run))), warmup=10), whole)
+
+
 def test_a_parameter_of_the_callbacks_own_must_be_added_again(tmp_path):
     def callback(again):
         bias = nn.Parameter(torch.zeros(()))

@@ -60,6 +60,9 @@ class Changes:
     def state_dict(self) -> dict[str, Any]:
         self.find_schedulers()
         changed = self._differences(self._facts())
+        if self._waiting:  # `run.save` in `on_start`, before the checkpoint's changes have been put back.
+            new = {key: value for key, value in self._new_at_start(changed).items() if key[0] != _SCHEDULER}
+            return {**self._waiting, "changed": self._waiting["changed"] | new}
         self._warn_ahead(changed)
         return {"changed": changed, "at_start": self._at_start or {}, "schedulers": list(self._schedulers.found)}
 
@@ -81,8 +84,7 @@ class Changes:
         if self._at_start is None:
             self._at_start = changed
         if self._waiting:
-            new = {key: value for key, value in changed.items() if self._at_start.get(key, _ABSENT) != value}
-            self._restore(self._waiting, now, keep=new)
+            self._restore(self._waiting, now, keep=self._new_at_start(changed))
             parameters = self._model.named_parameters()
             if replaced := [name for name, one in parameters if self._loaded_into.get(name, one) is not one]:
                 self._warn(f"on_start has replaced {replaced[0]}, which so loses the checkpoint's weights.")
@@ -127,6 +129,9 @@ class Changes:
     def _differences(self, now: _Facts) -> _Facts:
         gone = {key: None for key in self._first if key[0] in (_SHAPE, _CODE) and key not in now}
         return gone | {key: value for key, value in now.items() if self._first.get(key, _ABSENT) != value}
+
+    def _new_at_start(self, changed: _Facts) -> _Facts:
+        return {key: value for key, value in changed.items() if (self._at_start or {}).get(key, _ABSENT) != value}
 
     def _restore(self, state: Mapping[str, Any], now: _Facts, keep: _Facts) -> None:
         wanted = self._first | state["changed"] | keep

@@ -36,18 +36,15 @@ class OptimizerStates:
         self._set_at_start: _Options | None = None
         """What `on_start` changed when the job began: each value before and after."""
         self._regrouped_at_start = False
-        self._postponed: Callable[[], None] | None = None
+        self._waiting: Mapping[str, Any] = {}
+        """A checkpoint's parts, until they are put into the optimizers."""
 
     def sharded_parts(self) -> dict[str, Callable[[], Any]]:
-        return {_key(name): partial(_state_of, optimizer) for name, optimizer in self._optimizers.items()}
+        return self._or_waiting({_key(name): partial(_state_of, one) for name, one in self._optimizers.items()})
 
     def replicated_parts(self) -> dict[str, Callable[[], Any]]:
-        return {
-            "outside": lambda: self._outside,
-            "rates": lambda: self._rates,
-            "schedule": self._schedule.state_dict,
-            "groups": self._changes,
-        }
+        parts = {"rates": lambda: self._rates, "schedule": self._schedule.state_dict, "groups": self._changes}
+        return {"outside": lambda: self._outside, **self._or_waiting(parts)}
 
     def load(self, checkpoint: Mapping[str, Any], dealer: Dealer) -> None:
         """Groups that have changed wait for the end of `starting`, since `on_start` may add them again."""
@@ -61,12 +58,12 @@ class OptimizerStates:
             likes = dict(enumerate(parameters.get(key or "") for group in layouts[name] for key in group))
             # Some optimizers also keep state under a name.
             state = {index: dealer.deal(entry, likes.get(index)) for index, entry in outline["state"].items()}
-            saved[name] = {"state": state, "param_groups": dealer.deal(outline["param_groups"], None)}
+            saved[_key(name)] = {"state": state, "param_groups": dealer.deal(outline["param_groups"], None)}
         for parameter, value in zip(self._outside, small["outside"] or [], strict=False):
             parameter.data.copy_(value)
         self._set_at_start = changes.get("set_at_start", {})
         self._regrouped_at_start = changes.get("regrouped_at_start", False)
-        self._postponed = partial(self._put, saved, layouts, small)
+        self._waiting = small | saved
         if self._started or not changes.get("layouts"):
             self._catch_up()
         self._before_start = self._options()
@@ -92,6 +89,14 @@ class OptimizerStates:
         self._catch_up()
         self._set({key: value for key, value in changed.items() if key not in repeated})
 
+    def _or_waiting(self, parts: Mapping[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
+        """`run.save` in `on_start` must pass on what has been loaded, even if the optimizers do not have it yet."""
+
+        def current(name: str) -> Any:
+            return self._waiting[name] if self._waiting else parts[name]()
+
+        return {name: partial(current, name) for name in parts}
+
     def _changes(self) -> dict[str, Any]:
         layouts, stored = self.groups.layouts(), set(self._outside)
         stepped = {key for optimizer in self._optimizers.values() for key in optimizer.state}
@@ -107,14 +112,12 @@ class OptimizerStates:
         }
 
     def _catch_up(self) -> None:
-        put, self._postponed = self._postponed, None
-        if put:
-            put()
-
-    def _put(self, saved: Mapping[str, Any], layouts: Mapping[str, Layout], small: Mapping[str, Any]) -> None:
-        parameters, present = self.groups.parameters(), self.groups.layouts()
-        values = (small["groups"] or {}).get("values", {})
-        wanted = [key for name in saved for group in layouts[name] for key in group if key]
+        saved, self._waiting = self._waiting, {}
+        if not saved:
+            return
+        parameters, present, changes = self.groups.parameters(), self.groups.layouts(), saved["groups"] or {}
+        layouts, values = changes.get("layouts") or self._first, changes.get("values", {})
+        wanted = [key for name in self._optimizers for group in layouts[name] for key in group if key]
         for key in [*wanted, *values]:
             if key not in parameters or values.get(key, parameters[key]).shape != parameters[key].shape:
                 raise UserError(
@@ -124,13 +127,13 @@ class OptimizerStates:
         for key, value in values.items():
             parameters[key].data.copy_(value)
         for name, optimizer in self._optimizers.items():
-            layout, state = layouts[name], saved[name]
+            layout, state = layouts[name], saved[_key(name)]
             if layout != present[name] or layout[-1] or any(None in group for group in layout):
                 state = arrange(optimizer, layout, parameters, state)
             _load(optimizer, state)
             del optimizer.param_groups[len(layout) - 1 :]
-        self._schedule.load_state_dict(small["schedule"])
-        self._rescale(small["rates"])
+        self._schedule.load_state_dict(saved["schedule"])
+        self._rescale(saved["rates"])
 
     def _rescale(self, earlier: Mapping[str, Any] | None) -> None:
         """A job that goes on from one which diverged has just loaded that job's learning rates."""
