@@ -1,6 +1,7 @@
 """A task's own step, and optimizers with a closure, on one process. distributed/test_own_ranks.py has several."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -58,9 +59,21 @@ def test_two_optimizers_give_the_weights_and_losses_of_a_plain_loop(tmp_path, ca
     assert len(series(tmp_path, "grad_norm_b")) == 6
 
 
+class Zeroing(Rows):
+    """Only the first step reaches `a`. Adam goes on moving it, since its gradients are then zeros and not None."""
+
+    def train_step(self, run, batch):
+        run.model["a"].requires_grad_(run.step == 0)
+        run.optimizer.zero_grad(set_to_none=False)
+        run.backward(loss := self.errors(run.model, batch).mean())
+        run.optimizer.step()
+        return loss
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
+        (Zeroing, {}),
         (Two, {"wellcar_ema_decay": 0.5}),
         (Scaled, {"precision": "fp16"}),
         (Accumulating, {}),
@@ -99,6 +112,50 @@ def test_under_fp16_the_step_sees_true_gradients_and_skips_an_overflow():
     torch.testing.assert_close(seen[1][1], exact, rtol=0.02, atol=1e-5)
     assert not torch.equal(seen[2][0], seen[0][0])
     assert torch.equal(seen[4][0], seen[2][0])
+
+
+def test_under_fp16_a_gradient_outside_the_model_has_no_loss_scale():
+    shift = torch.zeros((), requires_grad=True)
+
+    class Shifting(Accumulating):
+        def errors(self, model, batch):
+            return super().errors(model, batch) / 100 + 3 * shift
+
+    trained(Shifting, precision="fp16", max_steps=2)
+    assert shift.grad.item() == pytest.approx(6)
+
+
+def test_under_fp16_an_overflow_that_the_step_clamps_away_is_still_skipped():
+    class Clamping(Rows):
+        def train_step(self, run, batch):
+            run.optimizer.zero_grad()
+            run.backward(loss := run.model["b"].bias.half().sum() * 4)
+            nn.utils.clip_grad_value_(run.model.parameters(), 1)
+            run.optimizer.step()
+            return loss
+
+    # 4 times the scale fits in fp16 once that has been halved three times.
+    weights, _ = trained(Clamping, precision="fp16", max_steps=4)
+    assert_same_weights(weights, trained(Clamping, max_steps=1)[0])
+
+
+class Keeping(Two):
+    """The teacher never changes, and `own` is a part of the model."""
+
+    def train_step(self, run, batch):
+        if not hasattr(self, "target"):
+            self.own, self.teacher, self.target = run.model["a"], nn.Linear(1, 1), copy.deepcopy(run.model)
+            self.further = {"b": torch.optim.Adam(run.model["b"].parameters())}
+        losses = super().train_step(run, batch)
+        self.further["b"].step()
+        self.target["b"].weight.data.lerp_(run.model["b"].weight.data, 0.5)
+        return losses
+
+
+def test_a_network_or_an_optimizer_that_checkpoints_would_miss_is_named(tmp_path, capsys):
+    trained(Keeping, tmp_path)
+    named = re.findall(r"Warning: (\S+) changes in training, but is in no checkpoint", capsys.readouterr().err)
+    assert sorted(named) == ["Keeping.further", "Keeping.target"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

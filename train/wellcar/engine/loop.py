@@ -14,6 +14,7 @@ from wellcar.base.heartbeat import Heartbeat, Phase
 from wellcar.engine.batches.dataset import Batches, RankBatch
 from wellcar.engine.batches.loader import generators_kept
 from wellcar.engine.best import check_monitor
+from wellcar.engine.checkpoint.left_out import LeftOut
 from wellcar.engine.device import is_out_of_memory
 from wellcar.engine.distributed.drift import Drift, explain_stray_pass
 from wellcar.engine.distributed.world import Votes
@@ -76,6 +77,7 @@ class Loop:
     stop: StopRequest
     votes: Votes
     drift: Drift
+    left_out: LeftOut | None
     rewinder: Rewinder | None
     paused: float = 0
     """Seconds of this step that were not spent on training, and do not count towards its speed."""
@@ -186,7 +188,7 @@ class Loop:
 
     def _save(self, wait: bool) -> None:
         self.state.check_sound()
-        self._check_drift()
+        self._check_strays()
         self.saving.save(wait=wait)
 
     def _train_on(self, batch: RankBatch) -> bool:
@@ -219,7 +221,7 @@ class Loop:
                     callback.on_step(state)
         self._steps_taken += 1
         if self._steps_taken in _EARLY_CHECKS:
-            self._check_drift()
+            self._check_strays()
         return True
 
     def _take(self, batch: RankBatch) -> Taken:
@@ -229,8 +231,11 @@ class Loop:
         with self.drift.watching():
             return state.stepper.take(state, batch)
 
-    def _check_drift(self) -> None:
+    def _check_strays(self) -> None:
+        """Look for weights that are trained out of sight of the other ranks, or of checkpoints."""
         self.drift.check(self.state.step, self.state.callbacks)
+        if self.left_out:
+            self.left_out.check()
 
     def _advance(self) -> None:
         self.state.batches.position += 1
@@ -266,7 +271,7 @@ class Loop:
         """Returns the finite metrics. With `eval_every`, the scores among them are the latest evaluation's."""
         state = self.state
         self._drain()
-        self._check_drift()
+        self._check_strays()
         scores = self._validate() if self.validation and not self.eval_every else {}
         self.heartbeat.beat(Phase.ENDING_AN_EPOCH)
         metrics = state.world.broadcast({**state.meter.epoch_metrics(), **self._peak_memory(), **scores})

@@ -5,8 +5,9 @@ Between those calls the gradients are the true ones: averaged over the ranks, an
 
 import contextlib
 import functools
+import math
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from wellcar.engine.batches.dataset import MicroBatch, RankBatch
 from wellcar.engine.device import AUTOCAST_TYPES, is_out_of_memory
 from wellcar.engine.distributed.averaging import Averaging, Stamps, from_first_rank
 from wellcar.engine.distributed.parallel import Parallel
-from wellcar.engine.distributed.replicas import training_buffers
+from wellcar.engine.distributed.replicas import leaves_of, training_buffers
 from wellcar.engine.optimizers import parameters_of, with_name
 from wellcar.engine.step import FP16_CLOSURE, Stepper, Taken, uses_cuda_graphs, weigh
 from wellcar.engine.step_choice import NAME, takes_own_step, warn_if_left_alone
@@ -103,24 +104,31 @@ class OwnStepper(Stepper):
         if self._micro_batch is None:
             super().backward_from(loss)
         value, self._count = (loss.value, loss.count) if isinstance(loss, Loss) else (loss, None)
-        with self._autocast(enabled=False), self._counted(), self._scaled():
+        with self._autocast(enabled=False), self._counted(), self._scaled(value):
             (self.scaler.scale(value) if self.scaler else value).backward(**options)
 
     def state_dict(self) -> dict[str, Any]:
-        """Gradients that no optimizer has stepped on may be waiting for a later batch."""
-        parameters = enumerate(self.parallel.every_parameter())
-        waiting = {str(index): parameter.grad for index, parameter in parameters if self._spent.has_changed(parameter)}
-        dense = {index: gradient.detach().to_dense() for index, gradient in waiting.items() if gradient is not None}
-        sparse = [index for index, gradient in waiting.items() if gradient is not None and gradient.is_sparse]
-        return {"gradients": dense, "sparse": sparse, "names": self._names}
+        """Gradients that no optimizer has stepped on may be waiting for a later batch. The others come back as zeros,
+        since `zero_grad(set_to_none=False)` would leave those, and an optimizer passes over a None."""
+        gradients, sparse = {}, []
+        for index, parameter in enumerate(self.parallel.every_parameter()):
+            if parameter.grad is not None:
+                is_waiting = self._spent.has_changed(parameter)
+                gradients[str(index)] = parameter.grad.detach().to_dense() if is_waiting else None
+                sparse += [str(index)] * parameter.grad.is_sparse
+        return {"gradients": gradients, "sparse": sparse, "names": self._names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._names = list(state["names"])
         for index, parameter in enumerate(self.parallel.every_parameter()):
             parameter.grad = None
-            if (saved := state["gradients"].get(str(index))) is not None:
-                gradient = torch.empty_like(parameter).copy_(saved)
-                parameter.grad = gradient.to_sparse(1) if str(index) in state["sparse"] else gradient
+            if str(index) not in state["gradients"]:
+                continue
+            saved = state["gradients"][str(index)]
+            gradient = torch.zeros_like(parameter) if saved is None else torch.empty_like(parameter).copy_(saved)
+            parameter.grad = gradient.to_sparse(1) if str(index) in state["sparse"] else gradient
+            if saved is None:
+                self._spent.stamp([parameter])
 
     def _take_over(self, name: str, optimizer: Optimizer) -> None:
         """A hook could not skip a step that fp16 has overflowed in, and runs twice in an optimizer's subclass."""
@@ -222,15 +230,18 @@ class OwnStepper(Stepper):
             self._averaging.count = None
 
     @contextlib.contextmanager
-    def _scaled(self) -> Iterator[None]:
-        """Gradients that the pass adds to must have its scale."""
+    def _scaled(self, loss: torch.Tensor) -> Iterator[None]:
+        """Gradients that the pass adds to must have its scale. A reentrant checkpoint hides some from the graph."""
         if not self.scaler:
             yield
             return
         scale, self._scaling = self._scale(), True
-        _multiply_gradients(self.parallel.parameters, scale)
+        reached = leaves_of(loss).union(self.parallel.parameters)
+        _multiply_gradients(reached, scale)
         yield
-        _multiply_gradients(self.parallel.parameters, scale.reciprocal())
+        for gradient in _multiply_gradients(reached, scale.reciprocal()):
+            # Clipping by value would turn an infinity into a number, and hide the overflow from the step.
+            gradient.nan_to_num_(math.nan, math.nan, math.nan)
         self._scaling = False
 
     def _autocast(self, enabled: bool) -> contextlib.AbstractContextManager[Any]:
@@ -279,13 +290,16 @@ def _stepping(name: str) -> str:
     return f"steps the optimizer {name}".strip()
 
 
-def _multiply_gradients(parameters: list[nn.Parameter], factor: torch.Tensor) -> None:
-    """Through `data`, so that it does not count as a change of theirs."""
+def _multiply_gradients(parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> list[torch.Tensor]:
+    """Through `data`, so that it does not count as a change of theirs. Returns those that it changed in place."""
     dense = []
     for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad * factor
-        elif parameter.grad is not None:
+        if parameter.grad is None:
+            continue
+        if parameter.grad.is_sparse or parameter.device != factor.device:
+            parameter.grad = parameter.grad * factor.to(parameter.device)
+        else:
             dense.append(parameter.grad.data)
     if dense:
         shortcuts.multiply(dense, factor)
+    return dense

@@ -17,6 +17,7 @@ from wellcar.engine.batches.dataset import Batches
 from wellcar.engine.best import Best, check_monitor
 from wellcar.engine.checkpoint.checkpointer import check_finite
 from wellcar.engine.checkpoint.checkpoints import Checkpoints
+from wellcar.engine.checkpoint.left_out import LeftOut
 from wellcar.engine.device import describe_device, matrix_products
 from wellcar.engine.diagnostics import Profile
 from wellcar.engine.distributed.drift import Drift
@@ -112,6 +113,8 @@ class Session:
         progress = Progress(length.total_steps, length.total_epochs, io.attended and sys.stderr.isatty())
         reporter = Reporter(io.journal, progress, world.is_main)
         rewinds = world.broadcast(settings.wellcar_on_divergence) == "rewind"
+        # A callback's state may hold what the task keeps.
+        may_leave_out = stepper.is_own and io.checkpoints and not any(hasattr(one, "state_dict") for one in callbacks)
         self.loop = Loop(
             state=self.state,
             length=length,
@@ -125,6 +128,7 @@ class Session:
             stop=StopRequest(io.heartbeat, io.supervised, alone=world.size == 1),
             votes=Votes(world),
             drift=Drift(parallel, optimizers.values()),
+            left_out=LeftOut(parallel, optimizers.values()) if may_leave_out else None,
             rewinder=Rewinder(self.state, length.total_steps, reporter, io.heartbeat) if rewinds else None,
         )
         self.can_go_on = io.supervised

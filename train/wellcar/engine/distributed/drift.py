@@ -36,7 +36,7 @@ class Drift:
         if world.size == 1:
             return
         named = {} if parallel.sharded else self._replicated()
-        own = _checksums(named), self._unknown([parallel.task, *callbacks])
+        own = checksums(named), self._unknown([parallel.task, *callbacks])
         sums, unknown = zip(*world.everyones(own), strict=True)
         stepped = {parameter for optimizer in self._strangers for parameter in parameters_of(optimizer)}
         for name in _unequal(sums):
@@ -74,7 +74,7 @@ class Drift:
         for optimizer in self._strangers:
             theirs = [one for one in parameters_of(optimizer) if isinstance(one, nn.Parameter) and one not in ours]
             if theirs:
-                sums = _checksums({str(index): parameter for index, parameter in enumerate(theirs)})
+                sums = checksums({str(index): parameter for index, parameter in enumerate(theirs)})
                 found[_name(theirs[0], optimizer, owners)] = sum(sums.values())
         return found
 
@@ -105,7 +105,7 @@ def _unequal(by_rank: Sequence[dict[str, int]]) -> list[str]:
     return [name for name in shared if len({sums[name] for sums in by_rank}) > 1]
 
 
-def _checksums(named: dict[str, Any]) -> dict[str, int]:
+def checksums(named: dict[str, Any]) -> dict[str, int]:
     """Sums of the bits as integers, which come out the same in any order. Sharded and packed weights have none."""
     sums = {}
     for name, parameter in named.items():

@@ -82,8 +82,8 @@ class Replicas:
     def after_pass(self, loss: torch.Tensor) -> None:
         """A reentrant checkpoint shows in the first pass, as a gradient that the loss's graph does not lead to."""
         if self._reentrant is None:
-            seen = _leaves(loss)
-            self._reentrant = any(one.grad is not None and id(one) not in seen for one in self.ddp.parameters())
+            seen = leaves_of(loss)
+            self._reentrant = any(one.grad is not None and one not in seen for one in self.ddp.parameters())
 
     def send(self) -> None:
         if self._steps == 0:
@@ -111,11 +111,11 @@ def _extent(micro_batch: MicroBatch) -> tuple[int, int]:
     return total, total // max(1, micro_batch.size)
 
 
-def _leaves(loss: torch.Tensor) -> set[int]:
-    """The ids of the tensors that its graph leads to, which is how DDP tells the parameters that are in use."""
+def leaves_of(loss: torch.Tensor) -> set[torch.Tensor]:
+    """The tensors that its graph leads to, which is how DDP tells the parameters that are in use."""
     visited, pending = set(), [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in visited:
             visited.add(node)
             pending += [following for following, _ in node.next_functions]
-    return {id(node.variable) for node in visited if hasattr(node, "variable")}
+    return {node.variable for node in visited if hasattr(node, "variable")}
