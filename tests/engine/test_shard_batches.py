@@ -1,12 +1,14 @@
 """The loop on wellcar.Shards, in this process."""
 
+import json
+
 import pytest
 import torch
 
 from support.jobs import assert_same_weights
-from support.shard_task import Numbered
-from support.shards import write_numbered
-from wellcar import Channel, UserError
+from support.shard_task import Numbered, sample
+from support.shards import write_numbered, write_shard
+from wellcar import Channel, Shards, UserError
 from wellcar.engine.checkpoint.checkpoints import Checkpoints
 from wellcar.engine.distributed.world import World
 from wellcar.engine.session import RunIO
@@ -53,6 +55,30 @@ def test_a_batch_that_does_not_fit_is_taken_again_and_no_sample_is_lost(run):
     assert state.batches.micro_batch_size == 4
     assert sorted(seen) == list(range(57))
     assert result.metrics["val_count"] == result.metrics["val_distinct"] == 57
+
+
+@pytest.mark.parametrize("ending", ["parquet", "tar"])
+@pytest.mark.parametrize("settings", [{"workers": 1}, {"fits": 4}], ids=str)
+def test_a_transform_may_change_its_record_though_a_batch_is_loaded_twice(run, tmp_path, ending, settings):
+    write_shard(tmp_path / "other" / f"a.{ending}", [{"ids": [number]} for number in range(16)])
+    seen = []
+
+    def changing(record):
+        record = json.loads(record.pop("json")) if ending == "tar" else record
+        record["ids"][0] += 100
+        return sample({"id": record["ids"][0]})
+
+    class Changing(Numbered):
+        def datasets(self):
+            return {"train": Shards(Channel("train", tmp_path / "other"), changing)}
+
+        def loss(self, model, batch):
+            loss = super().loss(model, batch)
+            seen.extend(batch["id"].tolist())
+            return loss
+
+    run("changing", Changing, epochs=1, **settings)
+    assert sorted(seen) == list(range(100, 116))
 
 
 def test_other_shards_than_the_checkpoint_was_reading_are_refused(run, tmp_path):

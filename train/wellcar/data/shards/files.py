@@ -56,9 +56,8 @@ class ShardFiles:
             yield from self.formats[number].read(file, span, cursor)
 
     def decode(self, record: Record) -> Any:
-        decode = self.formats[record[0]].decode
         try:
-            return decode(record[3]) if decode else record[3]
+            return self.formats[record[0]].decode(record[3])
         except UserError as error:
             raise UserError(f"{self.where(record)}: {error}") from None
 

@@ -1,6 +1,7 @@
 """Read the records of JSON Lines, Parquet and tar files, from the start or from where a reader left off."""
 
 import json
+import pickle
 import re
 import tarfile
 from collections.abc import Callable, Iterator
@@ -32,7 +33,8 @@ class Span(NamedTuple):
 class Format(NamedTuple):
     read: Callable[[IO[bytes], Span, int], Iterator[Found]]
     """Is given a cursor within the span."""
-    decode: Callable[[Any], Any] | None
+    decode: Callable[[Any], Any]
+    """Makes a new record each time. A transform may change it, and a batch may be loaded twice."""
     unit: str
 
 
@@ -93,7 +95,7 @@ def _read_parquet(file: IO[bytes], span: Span, cursor: int) -> Iterator[Found]:
             row += skipped
             for record in batch.slice(skipped).to_pylist():
                 row += 1
-                yield record, size, row
+                yield pickle.dumps(record), size, row
 
 
 def row_groups(file: IO[bytes]) -> list[tuple[int, int]]:
@@ -181,8 +183,8 @@ def _skip(stream: IO[bytes], count: int) -> None:
 
 
 LINES = Format(_read_lines, _decode_line, "line")
-PARQUET = Format(_read_parquet, None, "row")
-TAR = Format(_read_tar, None, "sample")
+PARQUET = Format(_read_parquet, pickle.loads, "row")
+TAR = Format(_read_tar, dict, "sample")
 _NAMES = {
     rf"\.(tar({_COMPRESSED})?|tgz)$": TAR,
     r"\.(parquet|pq)$": PARQUET,

@@ -122,7 +122,6 @@ def _of_sample(files: dict[str, Any]) -> Any:
             raise UserError("not UTF-8. Save the file as UTF-8.") from None
     if "json" not in files:
         raise UserError("each sample of a tar needs a .txt or a .json file.")
-    assert LINES.decode
     return LINES.decode(files["json"])
 
 
