@@ -38,6 +38,8 @@ class Listing:
     cache: Path | None = None
     """The folder that keeps blocks of s3:// files, up to `cache_bytes` for all channels together."""
     cache_bytes: int = 0
+    spread: bool = False
+    """Whether the hosts each have other files."""
 
     @property
     def amount(self) -> str:

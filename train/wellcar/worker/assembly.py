@@ -38,6 +38,7 @@ from wellcar.settings.schema import Settings
 from wellcar.settings.values import merge, validate
 from wellcar.tasks.catalogue import BUILT_IN, task_class
 from wellcar.worker.defaults import settle_defaults
+from wellcar.worker.spread import check_indexed_sets, preparing_rank
 from wellcar.worker.weights import model_and_values
 
 # The ways in which torch says that a weight and its input differ in type.
@@ -82,11 +83,14 @@ def assemble(
     """Only rank 0 has the `checkpoint`. Each stage is seeded, so that none depends on whether another ran."""
     seed = task.settings.seed
     io.heartbeat.beat(Phase.PREPARING_DATA)
-    state = checkpoint and checkpoint.get("task")
-    if world.is_main and not checkpoint:
-        state = (prepare or prepare_state)(task)
-    task.state, stored = world.broadcast((state, checkpoint and checkpoint.get("defaults", {})))
+    state, stored = world.broadcast(
+        (checkpoint.get("task"), checkpoint.get("defaults", {})) if checkpoint else (None, None)
+    )
     resumed = stored is not None
+    if not resumed:
+        preparer = preparing_rank(task.channels, world)
+        state = world.everyones((prepare or prepare_state)(task) if world.rank == preparer else None)[preparer]
+    task.state = state
     defaults = settle_defaults(task, world.size, stored)
     settings = task.settings
     if shards_memory := is_sharded(settings, world) and world.device.type == "cpu":
@@ -98,6 +102,7 @@ def assemble(
             raise UserError("There is no training data. Give --train PATH, or a channel named train.")
         io.heartbeat.beat(Phase.BUILDING_THE_MODEL)
         model, load = _starting_model(task, world, resumed)
+    check_indexed_sets(task.channels, datasets, world)
     sets = {name: batches_for(name, data, task.collate, settings, world) for name, data in datasets.items()}
     for name, batches in sets.items():
         if isinstance(batches, IterableBatches):

@@ -40,7 +40,7 @@ def _listed(channel: Channel, world: World) -> Channel:
     )
     digests = world.broadcast(world.gather(digest_samples(shards)))
     samples = {name: digest for host in digests for name, digest in host.items()}
-    listing = Listing(str(channel.path), tuple(shards), digest_stream(shards, samples))
+    listing = Listing(str(channel.path), tuple(shards), digest_stream(shards, samples), spread=not everywhere)
     listing.check(channel.name)
     counts = ", ".join(str(len(host)) for host in sizes)
     console.say(f"Streaming channel {channel.name}: {listing.amount}. The hosts have {counts} files.")
