@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 from support.shards import id_of, tar_bytes, write_numbered, write_shard
 from wellcar import Channel, Shards, UserError
@@ -198,3 +199,15 @@ def test_other_files_are_refused(tmp_path):
     (tmp_path / "rows.csv").write_text("a,b\n")
     with pytest.raises(UserError, match=r"has rows.csv, but shards must be .jsonl"):
         shards(tmp_path)
+
+
+def test_what_training_would_not_honour_is_refused(tmp_path):
+    class Doubled(Shards):
+        def __iter__(self):
+            return (2 * sample for sample in super().__iter__())
+
+    write_numbered(tmp_path, "jsonl", [3])
+    with pytest.raises(UserError, match=r"would not call Doubled.__iter__"):
+        Doubled(Channel("train", tmp_path))
+    with pytest.raises(TypeError, match="no DataLoader or Subset around it"):
+        next(iter(DataLoader(shards(tmp_path), 2)))

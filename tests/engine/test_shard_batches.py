@@ -81,6 +81,24 @@ def test_a_transform_may_change_its_record_though_a_batch_is_loaded_twice(run, t
     assert sorted(seen) == list(range(100, 116))
 
 
+def test_a_wrapper_that_passes_attributes_on_is_not_taken_for_its_shards(run):
+    class Even:
+        def __init__(self, shards):
+            self.shards = shards
+
+        def __getattr__(self, name):
+            return getattr(self.shards, name)
+
+        def __iter__(self):
+            return (one for one in self.shards if one["id"] % 2 == 0)
+
+    class Wrapped(Numbered):
+        def dataset(self, channel):
+            return Even(super().dataset(channel))
+
+    assert run("wrapped", Wrapped, epochs=1)[0].metrics["val_count"] == 29
+
+
 def test_other_shards_than_the_checkpoint_was_reading_are_refused(run, tmp_path):
     run("changed", max_steps=2)
     (tmp_path / "data" / "part-001.jsonl").unlink()

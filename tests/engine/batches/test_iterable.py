@@ -80,6 +80,11 @@ class Unseeded(Stateful):
         return super().sample(number) | {"noise": random.SystemRandom().random()}
 
 
+def generator():
+    for number in torch.randperm(23).tolist():
+        yield {"id": number, "noise": torch.rand(())}
+
+
 def hugging_face(buffer=0):
     from datasets import Dataset
 
@@ -90,6 +95,7 @@ def hugging_face(buffer=0):
 REPLAYS, INEXACT, EARLIER = "To find its place", "does not lead back to the same samples", "its earlier epochs"
 STREAMS = {
     "a plain class": (Numbers, 0, [REPLAYS]),
+    "a generator": (generator, 0, [REPLAYS]),
     "a state": (Stateful, 0, []),
     "its own count of epochs": (CountsItsEpochs, 0, []),
     "its own generator": (OwnGenerator, 0, [REPLAYS, EARLIER]),
@@ -195,6 +201,13 @@ def test_a_batch_that_does_not_fit_is_taken_again_in_pieces(workers):
     assert take(batches) == whole[3:]
 
 
+def test_collate_may_pop_a_field_of_a_batch_that_is_taken_again():
+    batches = open_stream(Numbers, collate=lambda rows: torch.tensor([row.pop("id") for row in rows]))
+    (whole,) = next(iter(batches)).micro_batches
+    batches.shrink()
+    assert torch.cat([part.batch for part in next(iter(batches)).micro_batches]).tolist() == whole.batch.tolist()
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_replay_shows_life_and_heeds_a_stop(workers):
     class Endless:
@@ -223,8 +236,9 @@ def test_a_stream_that_is_not_seeded_is_read_again_only_once_and_with_a_warning(
     assert "gives other samples than before" in log and INEXACT not in log
 
 
-def test_a_generator_gives_one_epoch(capfd):
-    batches = open_stream(lambda: (row for row in Numbers()), workers=2)
+def test_an_iterator_that_the_task_does_not_make_anew_gives_one_epoch(capfd):
+    rows = iter(Numbers())
+    batches = open_stream(lambda: rows, workers=2)
     assert sorted(ids(take(batches))) == list(range(23))
     assert "workers has no effect" in capfd.readouterr().err
     with pytest.raises(UserError, match=r"no samples in epoch 2\. It can be read only once.*set epochs to 1"):

@@ -22,9 +22,20 @@ class Empty(Streamed):
         return {"train": Numbers(0)}
 
 
+class Generated(Streamed):
+    def datasets(self):
+        return {name: (sample for sample in Numbers()) for name in ("train", "validation")}
+
+
 class ScoredOnce(Streamed):
     def datasets(self):
-        return {"train": Numbers(), "validation": (sample for sample in Numbers())}
+        self.rows = getattr(self, "rows", iter(Numbers()))
+        return {"train": Numbers(), "validation": self.rows}
+
+
+def test_a_generator_is_made_anew_for_each_epoch_and_evaluation(train, capsys):
+    train(Generated, epochs=3, batch_size=8)
+    assert metric_lines(capsys.readouterr().out)["val_sum"] == [sum(range(23))] * 3
 
 
 def test_an_endless_stream_ends_at_max_steps_and_goes_on_from_there(train):

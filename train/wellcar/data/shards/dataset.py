@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from wellcar.base.console import say
 from wellcar.base.errors import UserError
 from wellcar.data.shards import pieces
 from wellcar.data.shards.ahead import Waiting, ahead
@@ -41,12 +42,25 @@ class Shards:
             raise UserError(f"Shards takes the channel that dataset() is given, not a {type(channel).__name__}.")
         if buffer is not None and not (isinstance(buffer, int) and buffer > 0):
             raise UserError(f"The buffer of Shards is a number of records, from 1 up, not {buffer!r}.")
+        if type(self).__iter__ is not Shards.__iter__:
+            raise UserError(f"Training would not call {type(self).__name__}.__iter__. Give Shards a transform instead.")
         self._files, self._transform = ShardFiles(channel), transform
         self._capacity = _USUAL if buffer is None else Capacity(buffer, sys.maxsize)
 
     def __iter__(self) -> Iterator[Any]:
-        for record in self._in_order():
-            yield from self.wellcar_samples([record])
+        if not all(held := self._files.held()):
+            say(
+                f"Warning: Iterating over channel {self._files.channel.name} gives only this host's {sum(held):,} of "
+                f"its {len(held):,} shards. What prepare() fits to them, such as a vocabulary, misses the rest.",
+                any_rank=True,
+            )
+        return self._samples()
+
+    def __len__(self) -> int:
+        raise TypeError("Shards has no length. Return it as the dataset, with no DataLoader or Subset around it.")
+
+    def __bool__(self) -> bool:
+        return True
 
     def wellcar_files(self) -> tuple[str, bytes]:
         """A digest of the shards' names and sizes, and which of them this host can open."""
@@ -102,7 +116,7 @@ class Shards:
         return samples
 
     def wellcar_first(self, count: int) -> list[Any]:
-        return list(itertools.islice(self, count))
+        return list(itertools.islice(self._samples(), count))
 
     def wellcar_tokens(self, samples: Sequence[Any]) -> int:
         return 0
@@ -113,6 +127,10 @@ class Shards:
             for buffer in filled:
                 yield Run(buffer.records, first, partial(Place, buffer))
                 first = 0
+
+    def _samples(self) -> Iterator[Any]:
+        for record in self._in_order():
+            yield from self.wellcar_samples([record])
 
     def _in_order(self) -> Iterator[Record]:
         for number, shard in enumerate(self._files.shards):

@@ -128,7 +128,9 @@ class Cutter(IterableDataset[Cut]):
             return [MicroBatch(batch, count_rows(self.reader.dataset, batch)) for batch in items]
         seed = randomness.derive(self.reader.seed, "batch", self.epoch, self.rank, number)
         with randomness.aside(seed):
-            parts = _even_parts(items, -(-len(items) // limit))
+            # `collate` may pop a field, and gets the same samples again if the batch does not fit.
+            copies = [dict(item) if type(item) is dict else item for item in items]
+            parts = _even_parts(copies, -(-len(items) // limit))
             return [MicroBatch(self.collate(list(part)), len(part)) for part in parts]
 
     def _notes(self) -> list[str]:

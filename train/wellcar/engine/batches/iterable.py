@@ -59,7 +59,7 @@ class IterableBatches(StreamBatches):
     def why_empty(self) -> str:
         if not (self.epoch or self._has_ended):
             return super().why_empty()
-        return "It can be read only once, as a generator can. Return an object whose __iter__ starts anew each time" + (
+        return "It can be read only once. Return a new generator each time, or an object whose __iter__ starts anew" + (
             ", or set epochs to 1." if self.name == "train" else "."
         )
 

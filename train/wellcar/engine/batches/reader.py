@@ -205,6 +205,8 @@ class Reader:
             before.load_state_dict(from_plain(self._first_state))
 
     def _begin(self, epoch: int) -> None:
+        if _gives_one_pass(self.dataset):
+            self.reset()
         with randomness.aside(randomness.derive(self.seed, "stream", epoch)):
             # Asked for its state, a loader would start to read. Other datasets may have none until they have started.
             if self._epoch is None and self._marks and not hasattr(self.dataset, "num_workers"):
@@ -254,6 +256,11 @@ def _each(source: Any, started: bool) -> Iterator[Any]:
     with contextlib.suppress(StopIteration):
         while True:
             yield next(items)
+
+
+def _gives_one_pass(dataset: Any) -> bool:
+    """A generator, a `map` or a file. An iterator that is written in Python may start anew in its `__iter__`."""
+    return isinstance(dataset, Iterator) and not inspect.isfunction(type(dataset).__iter__)
 
 
 def _check(items: list[Any]) -> int | None:

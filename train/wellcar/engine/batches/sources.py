@@ -1,6 +1,6 @@
 """Choose how a task's dataset becomes batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from wellcar.engine.batches.dataset import DatasetBatches, is_indexed
@@ -17,8 +17,9 @@ def batches_for(
     name: str, dataset: Any, collate: Callable[[list[Any]], Any], settings: Settings, world: World
 ) -> TaskBatches:
     """Every rank must call this. A stream's `steps` and `samples` are None."""
-    if isinstance(dataset, ShardSet):
+    # By its class, since a dataset with `__getattr__` may seem to have any method.
+    if issubclass(type(dataset), ShardSet):
         return ShardBatches(name, dataset, collate, settings, world)
-    if hasattr(dataset, "__iter__") and not is_indexed(dataset):
+    if isinstance(dataset, Iterable) and not is_indexed(dataset):
         return IterableBatches(name, dataset, collate, settings, world)
     return DatasetBatches(name, dataset, collate, settings, world)
