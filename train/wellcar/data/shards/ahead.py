@@ -2,7 +2,7 @@
 
 import atexit
 from collections.abc import Callable, Generator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from wellcar.storage.background import DaemonThreads
@@ -16,7 +16,7 @@ _SECONDS_AT_EXIT = 3
 def ahead(items: Generator[T, None, None], waiting: Waiting = bool) -> Generator[T, None, None]:
     """No item may be None."""
     thread = DaemonThreads(1)
-    coming = thread.submit(next, items, None)
+    coming: Future[T | None] = thread.submit(next, items, None)
 
     def settle() -> None:
         """Python aborts if it exits while a daemon thread is inside pyarrow or a tokenizer."""

@@ -28,9 +28,9 @@ _MOST_RECORDS, _MOST_CHARACTERS = 1024, 1 << 19
 
 def defaults(task: Task) -> dict[str, Any]:
     """A stream is too long for several epochs, and only `max_steps` can tell a schedule where it ends."""
-    if not ("train" in task.channels and task.channels["train"].streamed):
+    if task.settings.max_steps or not ("train" in task.channels and task.channels["train"].streamed):
         return {}
-    return {"epochs": 1} if task.settings.max_steps else {"epochs": 1, "schedule": "constant", "warmup": 100}
+    return {"epochs": 1, "schedule": "constant", "warmup": 100}
 
 
 def check_settings(task: Task, channel: str) -> None:
