@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 
 import pytest
 import torch
@@ -291,7 +292,7 @@ class Earlier(Default):
 def test_a_train_step_that_the_task_already_had_stays_its_own(tmp_path, capsys, parameters, call, calls, warning):
     (tmp_path / "earlier.py").write_text(EARLIER.format(parameters=parameters, call=call))
     kind = task_class(f"{tmp_path}/earlier.py:Earlier")
-    weights, _ = trained(kind, callbacks=[kind.train_step.__globals__["Counting"](kind())])
+    weights, _ = trained(kind, callbacks=[sys.modules[kind.__module__].Counting(kind())])
     said = capsys.readouterr().err
     assert warning in said if warning else "Warning" not in said
     assert kind.calls == calls
