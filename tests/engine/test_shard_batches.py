@@ -57,16 +57,17 @@ def test_a_batch_that_does_not_fit_is_taken_again_and_no_sample_is_lost(run):
     assert result.metrics["val_count"] == result.metrics["val_distinct"] == 57
 
 
-@pytest.mark.parametrize("ending", ["parquet", "tar"])
+@pytest.mark.parametrize(("ending", "flat"), [("parquet", True), ("parquet", False), ("tar", False)])
 @pytest.mark.parametrize("settings", [{"workers": 1}, {"fits": 4}], ids=str)
-def test_a_transform_may_change_its_record_though_a_batch_is_loaded_twice(run, tmp_path, ending, settings):
-    write_shard(tmp_path / "other" / f"a.{ending}", [{"ids": [number]} for number in range(16)])
+def test_a_transform_may_change_its_record_though_a_batch_is_loaded_twice(run, tmp_path, ending, flat, settings):
+    write_shard(tmp_path / "other" / f"a.{ending}", [{"id": one if flat else [one]} for one in range(16)])
     seen = []
 
     def changing(record):
         record = json.loads(record.pop("json")) if ending == "tar" else record
-        record["ids"][0] += 100
-        return sample({"id": record["ids"][0]})
+        holder, key = (record, "id") if flat else (record["id"], 0)
+        holder[key] += 100
+        return sample({"id": holder[key]})
 
     class Changing(Numbered):
         def datasets(self):

@@ -82,6 +82,7 @@ def _decode_line(line: bytes) -> Any:
 def _read_parquet(file: IO[bytes], span: Span, cursor: int) -> Iterator[Found]:
     parquet, row = _open_parquet(file), 0
     columns = [name for name in parquet.schema_arrow.names if not name.startswith("__index_level_")]
+    flat = all(_is_scalar(field.type) for field in parquet.schema_arrow)
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
         if span.end is not None and row >= span.end:
@@ -95,7 +96,16 @@ def _read_parquet(file: IO[bytes], span: Span, cursor: int) -> Iterator[Found]:
             row += skipped
             for record in batch.slice(skipped).to_pylist():
                 row += 1
-                yield pickle.dumps(record), size, row
+                yield record if flat else pickle.dumps(record), size, row
+
+
+def _is_scalar(kind: pa.DataType) -> bool:
+    return pa.types.is_primitive(kind) or kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def _decode_row(stored: dict[str, Any] | bytes) -> Any:
+    """A row that may hold lists or dicts is kept pickled, which is the fastest way to a deep copy."""
+    return dict(stored) if isinstance(stored, dict) else pickle.loads(stored)
 
 
 def row_groups(file: IO[bytes]) -> list[tuple[int, int]]:
@@ -183,7 +193,7 @@ def _skip(stream: IO[bytes], count: int) -> None:
 
 
 LINES = Format(_read_lines, _decode_line, "line")
-PARQUET = Format(_read_parquet, pickle.loads, "row")
+PARQUET = Format(_read_parquet, _decode_row, "row")
 TAR = Format(_read_tar, dict, "sample")
 _NAMES = {
     rf"\.(tar({_COMPRESSED})?|tgz)$": TAR,
