@@ -75,7 +75,7 @@ def test_ranks_that_share_batch_norm_keep_in_step_when_one_has_only_a_filler(on_
 )
 def test_lms_default_batch_has_a_row_for_each_rank_that_it_began_on(real, tmp_path, size, stored, expected):
     task = prepared("lm", tmp_path, {"train": real.folder / "manual.jsonl"}, model=real.folder / "llama")
-    task.settings = task.Settings(task="lm")
+    task.settings = task.Settings(task="lm", model=task.settings.model)
     settle_defaults(task, size, stored)
     assert task.settings.batch_size == expected
 
