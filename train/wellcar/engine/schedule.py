@@ -156,6 +156,11 @@ class Schedule:
         """A rate that was copied from another group has the factor in it already."""
         found = float(group["lr"])
         twin = next((rate for rate in self._rates if rate.written == found), None)
+        if not twin and self._factor != 1 and any(rate.written for rate in self._rates):
+            console.warn(
+                f"The schedule multiplies a new group's learning rate, {found:.3g}. If your code took that from "
+                f"another group's, it has the factor of {self._factor:.3g} in it already: give a number instead."
+            )
         return _Rate(group, twin.peak, group["lr"]) if twin else _Rate(group, found)
 
 
