@@ -42,6 +42,11 @@ class OwnLoss(Masked):
         return {"loss": MSE(output := super().forward(x), labels), "logits": output}
 
 
+class TakesDictNamedAsItsKey(Masked):
+    def forward(self, x, scale=1.0):
+        return super().forward(x["x"]) * scale
+
+
 def weighted(output, y, weight):
     return ((output - y).square() * weight).mean()
 
@@ -75,6 +80,25 @@ ROUTES = {
         TakesDict,
         MSE,
         lambda net: MSE(net({"x": X, "mask": MASK}), Y),
+    ),
+    "one argument that is named as its key": (
+        ({"x": X}, Y),
+        TakesDictNamedAsItsKey,
+        MSE,
+        lambda net: MSE(net({"x": X}), Y),
+    ),
+    "an option of the loss": ((X,), linear, lambda out, by=2: out.mean() * by, lambda net: net(X).mean() * 2),
+    "a key for both": (
+        {"x": X, "mask": MASK, "labels": Y},
+        Masked,
+        lambda out, target, mask=None: weighted(out, target, 1 if mask is None else mask),
+        lambda net: weighted(net(X, MASK), Y, MASK),
+    ),
+    "an object beside the target": (
+        (X, {"y": Y, "source": SimpleNamespace(name="a")}),
+        linear,
+        lambda out, target: MSE(out, target["y"]),
+        lambda net: MSE(net(X), Y),
     ),
     "own loss": ({"x": X, "labels": Y}, OwnLoss, None, lambda net: net(X, Y)["loss"]),
     "own loss by position": ((X, Y), OwnLoss, None, lambda net: net(X, Y)["loss"]),
@@ -117,6 +141,34 @@ def test_a_key_that_nothing_takes_is_named(capsys):
     assert capsys.readouterr().err.count("takes 'maks'") == 1
 
 
+def test_an_optional_parameter_that_is_given_an_item_is_named(capsys):
+    train([(X, MASK, Y)], Masked(), MSE)
+    assert "first 2 of a batch's 3 items, also as 'mask'" in capsys.readouterr().err
+
+
+def test_a_network_that_fails_on_a_whole_dict_is_told_its_keys(capsys):
+    with pytest.raises(TypeError):
+        train([{"image": X, "mask": Y}], linear(), MSE)
+    assert "names none of a batch's keys, 'image', 'mask'" in capsys.readouterr().err
+
+
+def test_metrics_are_given_the_labels_wherever_the_loss_takes_them():
+    batches, metrics = [{"x": X, "weight": W, "y": Y}], {"target": lambda output, target: target.mean()}
+    found = train(batches, Masked(), lambda out, weight, y: weighted(out, y, weight), 0, batches, metrics)
+    assert found["val_target"] == pytest.approx(Y.mean().item())
+
+
+def test_a_list_that_could_be_either_is_cut_as_fields_with_one_warning(capsys):
+    class Adds(nn.Linear):
+        def forward(self, pair):
+            return super().forward(pair[0] + pair[1])
+
+    network = Adds(4, 4)
+    loss = train([((X[:2], X[2:4]), Y[:2])] * 2, network, MSE, lr=0, micro_batch_size=1)["loss"]
+    assert loss == pytest.approx(MSE(network((X[:2], X[2:4])), Y[:2]).item())
+    assert capsys.readouterr().err.count("is split as 2 fields") == 1
+
+
 @pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss(), lambda out, labels: F.cross_entropy(out.logits, labels)])
 def test_a_hugging_face_classifier_trains_and_is_scored(loss):
     def accuracy(output, target):
@@ -142,6 +194,7 @@ COLLATES = {
     "targets and lengths": lambda part: (pad_sequence(part, True), (torch.cat(part), torch.ones(len(part)))),
     "dicts": lambda part: (part, [{"boxes": one} for one in part]),
     "time first": lambda part: (pad_sequence(part), torch.ones(len(part))),
+    "short CTC": lambda part: (pad_sequence(part)[:3], torch.cat(part), torch.ones(len(part)), torch.ones(len(part))),
     "packed": lambda part: (pack_sequence(part, enforce_sorted=False), torch.cat(part)),
     "graphs": lambda part: (SimpleNamespace(x=torch.cat(part), num_graphs=len(part)), torch.cat(part)),
     "text": lambda part: (["word"] * len(part), ["other"] * len(part)),

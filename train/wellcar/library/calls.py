@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from wellcar.base import console
 from wellcar.base.errors import UserError
 from wellcar.engine import randomness
 from wellcar.engine.device import evaluating
@@ -82,10 +83,17 @@ class Caller:
             for route in find_routes(batch, model, self.loss_func)
             for types in itertools.islice(itertools.product(*self._options(model, batch, route)), _MOST_TRIALS)
         ]
-        if len(trials) == 1:
+        is_whole = isinstance(batch, Mapping) and not trials[0][0].spread
+        if len(trials) == 1 and not is_whole:
             return trials[0]
         device = next((tensor.device for tensor in tensors_in(batch)), randomness.CPU)
-        return next((trial for trial in trials if _runs(model, self._call(batch, *trial), device)), trials[0])
+        found = next((trial for trial in trials if _runs(model, self._call(batch, *trial), device)), None)
+        if found is None and is_whole:
+            console.warn(
+                f"The network's forward names none of a batch's keys, {', '.join(map(repr, batch))}, and fails on the "
+                "whole dict. Name its parameters after keys, or have collate_fn return (features, target)."
+            )
+        return found or trials[0]
 
     def _options(self, model: nn.Module, batch: Any, route: Route) -> list[tuple[torch.dtype, ...]]:
         tensors = tensors_in(route.features(batch))

@@ -28,9 +28,16 @@ class _Signature(NamedTuple):
     required: list[str]
     positional: float
     takes_any_name: bool
+    options: tuple[str, ...] = ()
+    """Those with a default other than None."""
 
     def takes(self, count: int) -> bool:
         return len(self.required) <= count <= self.positional
+
+    @property
+    def takes_target(self) -> bool:
+        """Of a loss function: `loss(output, beta=0.5)` does not."""
+        return self.takes(2) and not any(name in self.options for name in self.names[1:2])
 
     def has(self, name: Any) -> bool:
         return isinstance(name, str) and (self.takes_any_name or name in self.names)
@@ -58,30 +65,32 @@ def find_routes(batch: Any, network: nn.Module, loss_func: Any) -> list[Route]:
     if isinstance(batch, Mapping):
         return _by_name(batch, forward, loss)
     if isinstance(batch, list | tuple) and len(batch) != 1:
-        return [_by_position(batch, forward, loss)]
+        return _by_position(batch, forward, loss)
     is_wrapped = isinstance(batch, list | tuple)
     if is_wrapped and isinstance(batch[0], Mapping):
         return [_inside(route) for route in _by_name(batch[0], forward, loss)]
-    route = Route(_itself, "", None if loss is None or loss.takes(2) else _nothing)
+    route = Route(_itself, "", None if loss is None or loss.takes_target else _nothing)
     return [_inside(route) if is_wrapped else route]
 
 
-def _by_position(batch: Any, forward: _Signature, loss: _Signature | None) -> Route:
+def _by_position(batch: Any, forward: _Signature, loss: _Signature | None) -> list[Route]:
     count = len(batch)
     if loss is None:
         if count == 2 and _spreads(batch[0], forward) and len(names := _targets_in(forward.names)) == 1:
-            return Route(lambda batch: {**batch[0], names[0]: batch[1]}, "**", lambda batch: batch[1:])
+            return [Route(lambda batch: {**batch[0], names[0]: batch[1]}, "**", lambda batch: batch[1:])]
         if not forward.takes(count):
             raise UserError(
                 f"With no loss_func the network is given a whole batch, but this one has {count} items and its "
                 f"forward takes ({', '.join(forward.names)}). Pass a loss_func."
             )
-        return Route(tuple, "*", lambda batch: batch[-1:])
+        return [Route(tuple, "*", lambda batch: batch[-1:])]
+    pair = Route(lambda batch: batch[0], "", lambda batch: batch[1:], is_pair=True)
     if count == 2 and _spreads(batch[0], forward):
-        return Route(lambda batch: dict(batch[0]), "**", lambda batch: batch[1:])
+        spread = Route(lambda batch: dict(batch[0]), "**", lambda batch: batch[1:])
+        return [spread, pair] if forward.takes(1) else [spread]
     fitting = [taken for taken in range(1, count + 1) if forward.takes(taken) and loss.takes(1 + count - taken)]
     if count == 2 and fitting != [2]:
-        return Route(lambda batch: batch[0], "", lambda batch: batch[1:], is_pair=True)
+        return [pair]
     if len(fitting) != 1:
         how = f"the network could take {' or '.join(map(str, fitting))} of them" if fitting else "they do not add up"
         raise UserError(
@@ -89,7 +98,9 @@ def _by_position(batch: Any, forward: _Signature, loss: _Signature | None) -> Ro
             f"forward({', '.join(forward.names)}) and loss_func({', '.join(loss.names)}), {how}. {_ADVICE}"
         )
     taken = fitting[0]
-    return Route(lambda batch: tuple(batch[:taken]), "*", lambda batch: batch[taken:])
+    if optional := forward.names[max(1, len(forward.required)) : taken]:
+        console.say(f"The network is given the first {taken} of a batch's {count} items, also as {_listed(optional)}.")
+    return [Route(lambda batch: tuple(batch[:taken]), "*", lambda batch: batch[taken:])]
 
 
 def _by_name(batch: Mapping[Any, Any], forward: _Signature, loss: _Signature | None) -> list[Route]:
@@ -122,10 +133,14 @@ def _targets_of(keys: list[Any], unclaimed: list[Any], loss: _Signature | None) 
     named = _targets_in(keys)
     if loss is None:
         return (named, lambda batch: (batch[named[0]],)) if len(named) == 1 else ([], _whole)
-    asked = [name for name in loss.names[1:] if name in keys]
+    asked = {name: name for name in loss.names[1:] if name in keys}
+    others = [key for key in named or unclaimed if key not in asked]
+    if asked and loss.names[1] not in ("batch", *asked) and len(others) == 1:
+        asked = {loss.names[1]: others[0], **asked}
     if len(asked) > 1 and set(loss.required[1:]) <= set(asked):
-        return asked, lambda batch: {name: batch[name] for name in asked}
-    if not loss.takes(2):
+        order = sorted(asked, key=lambda name: asked[name] not in named)  # Metrics are given the first.
+        return list(asked.values()), lambda batch: {name: batch[asked[name]] for name in order}
+    if not (loss.takes_target or (asked and loss.takes(2))):
         if loss.takes(1):
             return [], _nothing
         raise UserError(
@@ -168,6 +183,7 @@ def _signature(function: Any) -> _Signature:
         required=[parameter.name for parameter in named if parameter.default is kind.empty],
         positional=float("inf") if kind.VAR_POSITIONAL in kinds else positional,
         takes_any_name=kind.VAR_KEYWORD in kinds,
+        options=tuple(one.name for one in named if one.default is not kind.empty and one.default is not None),
     )
 
 

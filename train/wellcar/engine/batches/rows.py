@@ -1,12 +1,13 @@
 """How many samples a batch of any shape holds, and how to cut it into parts with whole samples."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from wellcar.base import console
 from wellcar.engine.nests import parts_of, tensors_in, with_parts
 
 _Path = tuple[Any, ...]
@@ -35,6 +36,8 @@ def count_samples(batch: Any, collated: int | None = None) -> int:
     firsts = [found[0] for found in lengths]
     if firsts[0] > 1 and is_time_first(batch, firsts[-1]):
         return firsts[-1]
+    if firsts[1:].count(firsts[-1]) > 1 and getattr(parts[0], "shape", ())[1:2] == (firsts[-1],):
+        return firsts[-1]  # As for CTC: time first, then joined targets, then the lengths of both.
     # The longer parts have a row for each token or node.
     return min(firsts) or max(firsts)
 
@@ -62,6 +65,12 @@ def _is_list(nest: Any) -> bool:
     return isinstance(nest, list | tuple) and not hasattr(nest, "_fields")
 
 
+def _is_opaque(thing: Any) -> bool:
+    """Such as a path or a vocabulary's settings, but not a graph."""
+    held = getattr(thing, "__dict__", {}).values()
+    return not (isinstance(thing, Sized) or _lengths(thing) or any(map(_lengths, held)))
+
+
 class Rows:
     """Cuts nests of one layout.
 
@@ -82,9 +91,9 @@ class Rows:
             if isinstance(nest, torch.Tensor) and nest.is_sparse:
                 return nest.index_select(0, torch.arange(start, stop, device=nest.device))
             return nest[start:stop] if nest.ndim else nest
-        if isinstance(nest, _CONSTANTS):
-            return nest
         parts = parts_of(nest)
+        if isinstance(nest, _CONSTANTS) or (parts is None and _is_opaque(nest)):
+            return nest
         if parts is None or isinstance(nest, PackedSequence):
             raise self._fault(path, f"is a {type(nest).__name__}", samples)
         if _is_list(nest) and self._lists_samples(nest, samples, path):
@@ -109,7 +118,11 @@ class Rows:
         elif path in self._by_sample:
             found = self._by_sample[path]
         else:
-            raise NoRows(f"{self._where(path)} may have an item for each of {samples} samples, or {samples} fields")
+            console.warn(
+                f"{self._where(path)} is split as {samples} fields, though it may have an item for each of {samples} "
+                "samples. If it has, use another batch size."
+            )
+            found = False
         self._by_sample[path] = found
         return found
 
