@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import wellcar
@@ -112,6 +113,74 @@ def test_a_further_mean_that_the_network_returns_is_split_as_before():
     train(split, loss, micro_batch_size=3)
     train(whole, loss)
     torch.testing.assert_close(split.state_dict(), whole.state_dict())
+
+
+class Unusual(nn.Conv1d):
+    def __init__(self, finish):
+        super().__init__(4, 3, 1)
+        self.finish = finish
+
+    def forward(self, features):
+        features = features.detach().requires_grad_()
+        output = super().forward(features)
+        self.penalty = output.square().mean()
+        return self.finish(self, features, output)
+
+
+def by_numel(output):
+    """A mean that is not recognised as one, and so is a reason to join outputs."""
+    return output.abs().sum() / output.numel()
+
+
+UNUSUAL = {
+    "a tensor left behind": (lambda net, x, out: out, lambda net, out, tags: by_numel(out) + net.penalty),
+    "a tensor left behind, and used late": (
+        lambda net, x, out: out,
+        lambda net, out, tags: by_numel(out) + (net.penalty if net.training else 0),
+    ),
+    "a number only in training": (
+        lambda net, x, out: (out, net.penalty if net.training else torch.zeros(())),
+        lambda net, out, tags: by_numel(out[0]) + out[1],
+    ),
+    "as many channels as samples, first": (
+        lambda net, x, out: out.transpose(0, 1),
+        lambda net, out, tags: by_numel(out.reshape(3, -1) - tags.flatten()),
+    ),
+    "a gradient in forward": (
+        lambda net, x, out: torch.autograd.grad(out.tanh().sum(), x, create_graph=True)[0],
+        lambda net, out, tags: by_numel(out),
+    ),
+    "vmap": (
+        lambda net, x, out: out,
+        lambda net, out, tags: torch.vmap(F.cross_entropy)(out[..., 0], tags[:, 0]).mean(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_a_mean_over_samples_is_split_exactly_whatever_the_network_does(name):
+    finish, loss = UNUSUAL[name]
+    split, expected, batch = Unusual(finish), Unusual(finish), (FEATURES[:6], TAGS[:6])
+    expected.load_state_dict(split.state_dict())
+    loss(expected, expected(batch[0]), batch[1]).backward()
+    torch.optim.SGD(expected.parameters(), 0.05).step()
+    optimizer = torch.optim.SGD(split.parameters(), 0.05)
+    wellcar.Trainer(micro_batch_size=3).run([batch], split, optimizer, lambda out, y: loss(split, out, y), 1, "cpu")
+    torch.testing.assert_close(split.state_dict(), expected.state_dict())
+
+
+def test_a_loss_that_neither_splits_nor_joins_is_refused():
+    model = Unusual(lambda net, x, out: out)
+    with pytest.raises(wellcar.UserError, match=r"would change the result.*left behind"):
+        train(model, lambda out, tags: losses.dice(out, tags) + model.penalty, micro_batch_size=3)
+
+
+@pytest.mark.parametrize("ignores", [False, True])
+def test_targets_that_a_networks_own_mixed_loss_ignores_later_get_a_warning(ignores, capsys):
+    model = OwnLoss(lambda out, tags: F.cross_entropy(out[..., 1], tags[:, 1]) + out.square().mean())
+    loader = DataLoader(TensorDataset(FEATURES, TAGS if ignores else TAGS.clamp(min=0)), 7)
+    wellcar.Trainer(micro_batch_size=4).run(loader, model, torch.optim.SGD(model.parameters(), 0), None, 1, "cpu")
+    assert capsys.readouterr().err.count("weighted by their samples") == ignores
 
 
 class Tagger(wellcar.Task):

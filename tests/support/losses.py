@@ -45,6 +45,15 @@ def dice(output, tags):
     return (1 - 2 * (shares * wanted).sum((0, 2)) / (shares + wanted).sum((0, 2))).mean()
 
 
+def guarded(output, tags):
+    return each(output, tags)[tags >= 0].mean() if (tags >= 0).any() else output.sum() * 0
+
+
+def by_length(output, tags):
+    kept = each(output, tags)[tags >= 0]
+    return kept.sum() / max(1, len(kept))
+
+
 def declared(output, tags):
     count = (tags >= 0).sum()
     return wellcar.Loss(each(output, tags).sum() * count.clamp(min=1).reciprocal(), count)
@@ -61,6 +70,10 @@ COUNTED = {
     "clamped": lambda: lambda out, tags: each(out, tags).sum() / (tags >= 0).float().sum().clamp(min=1),
     "read": lambda: lambda out, tags: each(out, tags).sum() / max(1, (tags >= 0).sum().item()),
     "selected": lambda: lambda out, tags: each(out, tags)[tags >= 0].mean(),
+    "guarded": lambda: guarded,
+    "by length": lambda: by_length,
+    "python's max": lambda: lambda out, tags: each(out, tags).sum() / max((tags >= 0).sum(), 1),
+    "nanmean": lambda: lambda out, tags: torch.where(tags >= 0, each(out, tags), torch.nan).nanmean(),
     "two heads": lambda: lambda out, tags: F.cross_entropy(out, tags) + 0.4 * F.cross_entropy(out.flip(1), tags),
     "declared": lambda: declared,
     "summed": lambda: lambda out, tags: F.cross_entropy(out, tags, reduction="sum"),

@@ -42,7 +42,7 @@ _CONSTANT = Term("constant")
 
 
 class Watcher(TorchFunctionMode):
-    """It reads no value, so it never waits for the device."""
+    """It reads no value while it watches, so it does not wait for the device."""
 
     def __init__(self, samples: int, items: int | None = None) -> None:
         """`items` is the length of a target that has a row for something else, such as each node of the graphs."""
@@ -50,6 +50,7 @@ class Watcher(TorchFunctionMode):
         self._samples, self._items = samples, items
         self._selected = self._pooled = False
         self._held: list[Any] = []
+        self._classes: list[torch.Tensor] = []
         self._read: float | None = None
         # The tensors are kept, so that their ids stay their own.
         self._terms: dict[int, tuple[torch.Tensor, Term]] = {}
@@ -59,6 +60,10 @@ class Watcher(TorchFunctionMode):
         """How the watched code made `value`."""
         found = self._term(value)
         return Term("other") if found.kind == "constant" else found
+
+    def has_ignored(self) -> bool:
+        """Whether a loss with one class for each sample left any out. This alone waits for the device."""
+        return any(int(count) != self._samples for count in self._classes)
 
     def __torch_function__(
         self,
@@ -85,9 +90,13 @@ class Watcher(TorchFunctionMode):
             if name in _READS and self._counts(args[0]):
                 self._read = result
         elif result.ndim == 0:
-            self._terms[id(result)] = result, self._derive(name, args, kwargs)
+            try:
+                term = self._derive(name, args, kwargs)
+            except RuntimeError:  # Inside vmap or torch.func.grad, a tensor has no memory of its own.
+                term = Term("other")
+            self._terms[id(result)] = result, term
         elif _selects(name, args):
-            self._selected = True
+            self._selected, self._read = True, result.numel()  # Its length may be read, which this does not see.
         elif name == "mean" and args and result.shape[:1] != args[0].shape[:1]:
             self._pooled = True  # A sum may from here on be one of means.
         return result
@@ -130,6 +139,8 @@ class Watcher(TorchFunctionMode):
             reduction = "sum"
         if reduction in ("sum", "count_nonzero"):
             return Term("sum", declared="reduction" in kwargs)
+        if name == "nanmean":
+            return Term("mean", (~args[0].isnan()).sum(), False, object())
         if reduction not in ("mean", "batchmean"):
             return Term("other")
         if name in _BY_CLASS and not args[1].is_floating_point():
@@ -149,6 +160,8 @@ class Watcher(TorchFunctionMode):
         kept = target != ignored
         count = kept.sum() if weight is None else (weight.detach()[(target * kept).long()] * kept).sum()
         plain = weight is None and ignored == -100 and target.numel() == self._samples and not self._selected
+        if plain and source:
+            self._classes.append(count)
         return Term("mean", count, plain, source or "compiled")
 
     def _as_divisor(self, value: torch.Tensor) -> Term:

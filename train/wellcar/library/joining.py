@@ -17,7 +17,7 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-4, 3e-2
 
 
 def join(outputs: Sequence[Any], sizes: Sequence[int], widen: bool) -> Any:
-    """Its float tensors are new leaves for autograd. A single number is the first part's. Raises NoRows."""
+    """Its float tensors are new leaves for autograd. Raises NoRows."""
     columns = [tensors_in(output) for output in outputs]
     if len(set(map(len, columns))) > 1 or not columns[0]:
         raise NoRows("the network's outputs do not hold equally many tensors")
@@ -26,6 +26,9 @@ def join(outputs: Sequence[Any], sizes: Sequence[int], widen: bool) -> Any:
         first = parts[0]
         if first.ndim and [part.shape for part in parts] != [(size, *first.shape[1:]) for size in sizes]:
             raise NoRows(f"the network gives an output of shape {list(first.shape)} for {sizes[0]} samples")
+        # A temperature is the same for every part of a batch, and a further loss is not.
+        if not (first.ndim or all(torch.equal(part, first) for part in parts)):
+            raise NoRows("the network returns a number that depends on the samples")
         tensor = (torch.cat(parts) if first.ndim else first).detach()
         is_half = tensor.dtype in (torch.float16, torch.bfloat16)
         joined.append((tensor.float() if widen and is_half else tensor).requires_grad_(tensor.is_floating_point()))
@@ -33,10 +36,26 @@ def join(outputs: Sequence[Any], sizes: Sequence[int], widen: bool) -> Any:
     return map_tensors(outputs[0], lambda _: next(remaining))
 
 
-def numbers_agree(outputs: Sequence[Any]) -> bool:
-    """A temperature is the same for every part of a batch, and a further loss is not."""
-    columns = zip(*map(tensors_in, outputs), strict=True)
-    return all(torch.equal(part, parts[0]) for parts in columns for part in parts if not part.ndim)
+def kept(output: Any) -> Any:
+    """A copy without its history. A CUDA graph writes each output over the last."""
+    return map_tensors(output, lambda tensor: tensor.detach().clone())
+
+
+def now() -> int:
+    """Autograd numbers its operations as they are made."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def check_made_since(start: int, value: torch.Tensor) -> None:
+    """Raises NoRows if a loss has an older history, as it does with a hook's features or a VAE's `network.kl`."""
+    waiting, seen = [value.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if node._sequence_nr() < start:
+            raise NoRows("the loss function uses a tensor that the network has left behind")
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
 
 
 def gradients_of(value: torch.Tensor, joined: Any) -> list[torch.Tensor | None]:

@@ -32,7 +32,7 @@ class NetworkTask(Task):
         """`loss` takes only batches that have come this way."""
         weigher = Weigher(self._caller, batches.rows, world, self.settings.micro_batch_size, trains)
         batches.finish = weigher.pieces
-        if trains and self.settings.micro_batch_size:
+        if trains and (self.settings.micro_batch_size or world.size > 1):
             self._callbacks.append(_Joining(weigher))
 
     def metrics(self) -> Mapping[str, Metric]:
@@ -59,10 +59,10 @@ class _Joining(Callback):
         self._weigher = weigher
 
     def state_dict(self) -> dict[str, Any]:
-        return {"joins": self._weigher.joins}
+        return {"joins": self._weigher.joins, "counted": self._weigher.counted}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._weigher.joins = state["joins"]
+        self._weigher.joins, self._weigher.counted = state["joins"], state["counted"]
 
 
 def _named(metrics: Any) -> dict[str, Metric]:

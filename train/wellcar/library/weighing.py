@@ -17,7 +17,7 @@ from wellcar.engine.batches.rows import NoRows, Rows, is_time_first
 from wellcar.engine.counting import Term, Watcher
 from wellcar.engine.device import evaluating
 from wellcar.engine.distributed.world import World
-from wellcar.engine.nests import count_bytes, map_tensors
+from wellcar.engine.nests import count_bytes, map_tensors, tensors_in
 from wellcar.engine.task import Loss
 from wellcar.library import joining
 from wellcar.library.calls import Call, Caller
@@ -74,7 +74,9 @@ class Weigher:
         self._caller, self._rows, self._world, self._limit, self._trains = caller, rows, world, limit, trains
         self._splits = bool(limit) or world.size > 1
         self._sums = getattr(caller.loss_func, "reduction", None) == "sum"
-        self._watches, self._was_counted = True, False
+        self._watches, self._has_warned = True, False
+        self.counted = False
+        """Whether the first batch's loss was a mean over things that a part may have none of."""
         self.joins: bool | None = None if self._splits else False
         """Whether the loss is taken on the micro-batches' joined outputs. The first batch decides."""
 
@@ -87,7 +89,9 @@ class Weigher:
         share = piece.share
         if self.joins is None:
             self._decide(model, share)
-        if self.joins and len(share.parts) > 1:
+        if self.joins and len(share.parts) > 1 and not piece.index:
+            share.first = self._first_pass(model, share)
+        if share.first:
             return self._joined_loss(model, share, piece.index)
         batch, size = share.parts[piece.index]
         call = self._caller.prepare(model, batch)
@@ -99,10 +103,17 @@ class Weigher:
             # The count then matters only for the epoch's mean, and is not worth its time while it is the samples.
             self._watches = term.count is not None and (not term.by_samples or int(term.count) != size)
             self._sums = self._is_sum(term)
-        elif self._was_counted and size and not self._is_known(term):
-            self._was_counted = False
-            console.warn(f"The loss of a later batch is made in another way, and is weighted by samples. {_SAY_SO}")
+        elif size and loss.count is None and term is not _DECLARED and not self._is_sum(term):
+            if self.counted and not loss.value.any():  # The user's guard for a part with nothing to count.
+                return loss._replace(count=0)
+            if self.counted or not term.by_samples:
+                self._warn(f"The loss is no plain mean, and its parts are weighted by their samples. {_SAY_SO}")
         return self._as_sum(loss, size, share.samples) if self._is_sum(term) else loss
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            console.warn(message)
 
     def _measure(
         self, caller: Caller, model: nn.Module | None, call: Call, batch: Any, size: int, output: Any = None
@@ -116,6 +127,8 @@ class Weigher:
         if is_declared:
             return loss, _DECLARED
         term = watcher.term(loss.value)
+        if self._splits and term.kind == "other" and watcher.has_ignored():
+            term = term._replace(by_samples=False)
         return loss._replace(count=term.count if term.kind == "mean" and not self._sums else None), term
 
     def _is_sum(self, term: Term) -> bool:
@@ -131,9 +144,7 @@ class Weigher:
         return loss._replace(value=value.detach() / size + (change if samples == size else change * (samples / size)))
 
     def _joined_loss(self, model: nn.Module, share: _Share, index: int) -> Loss:
-        """The network runs twice: without gradients for the loss, and then to carry that loss's gradient back."""
-        if index == 0:
-            share.first = self._first_pass(model, share)
+        """The network runs twice: for the loss, and then to carry that loss's gradient back."""
         assert share.first
         first, (batch, size) = share.first, share.parts[index]
         call, output = self._caller.prepare(model, batch), first.outputs[index]
@@ -156,28 +167,42 @@ class Weigher:
             randomness.restore(first.randoms[-1], self._world.device)
         return loss
 
-    def _first_pass(self, model: nn.Module, share: _Share) -> _FirstPass:
-        device, caller = self._world.device, self._caller
+    def _first_pass(self, model: nn.Module, share: _Share) -> _FirstPass | None:
+        """None if this batch's outputs cannot be joined after all: the check saw the network in evaluation mode."""
+        device = self._world.device
         outputs, randoms, loss, gradients = [], [], None, []
-        with joining.buffers_kept(model if self._trains else None), torch.no_grad():
+        with joining.buffers_kept(model if self._trains else None), torch.set_grad_enabled(self._trains):
             for part in share.parts:
                 randoms.append(randomness.capture(device))
-                # A network may change its input, and a CUDA graph writes each output over the last.
-                call = caller.prepare(model, map_tensors(part.batch, torch.clone))
-                outputs.append(map_tensors(call.run(model), torch.clone))
+                outputs.append(self._output(model, part.batch))
         if sizes := [part.size for part in share.parts if part.size]:
             try:
                 joined = joining.join(outputs[: len(sizes)], sizes, torch.is_autocast_enabled(device.type))
-            except NoRows as fault:
-                raise _cannot_split(f"cannot be taken on joined outputs, since {fault}") from None
-            # A leaf may not be changed in place.
-            output, call = map_tensors(joined, torch.clone), caller.prepare(model, share.whole)
-            loss, term = self._measure(caller, None, call, share.whole, share.size, output)
-            if not isinstance(loss.value, torch.Tensor) or loss.value.numel() != 1:
-                raise UserError("The loss must be a tensor of one number, the batch's mean, or a wellcar.Loss.")
+                loss, term = self._whole_loss(self._caller, model, share.whole, share.size, joined)
+            except torch.OutOfMemoryError:
+                raise
+            except (NoRows, RuntimeError, ValueError, IndexError) as fault:  # A fault of the loss's own comes again.
+                why = fault if isinstance(fault, NoRows) else f"the loss function raises {fault!r} on them"
+                self._warn(f"The outputs cannot be joined, since {why}. Each micro-batch has its own loss. {_SAY_SO}")
+                randomness.restore(randoms[0], device)
+                return None
             loss = self._as_sum(loss, share.size, share.samples) if self._is_sum(term) else loss
             gradients = joining.gradients_of(loss.value, joined) if self._trains else []
         return _FirstPass(outputs, [*randoms, randomness.capture(device)], loss, gradients)
+
+    def _output(self, model: nn.Module, batch: Any) -> Any:
+        """A network may change its input."""
+        return joining.kept(self._caller.prepare(model, map_tensors(batch, torch.clone)).run(model))
+
+    def _whole_loss(self, caller: Caller, model: nn.Module, batch: Any, size: int, joined: Any) -> tuple[Loss, Term]:
+        """Raises NoRows."""
+        start, call = joining.now(), caller.prepare(model, map_tensors(batch, torch.clone))
+        # A leaf may not be changed in place.
+        loss, term = self._measure(caller, None, call, batch, size, map_tensors(joined, torch.clone))
+        if not isinstance(loss.value, torch.Tensor) or loss.value.numel() != 1:
+            raise UserError("The loss must be a tensor of one number, the batch's mean, or a wellcar.Loss.")
+        joining.check_made_since(start, loss.value)
+        return loss, term
 
     def _decide(self, model: nn.Module, share: _Share) -> None:
         """Every rank must call this. What torch's own losses are a mean over is always known."""
@@ -191,16 +216,17 @@ class Weigher:
             known = self._is_known(verdict.term)
             differs = verdict.adds_up is False or not (known or verdict.term.by_samples)
             found = (not (known and verdict.adds_up), differs, verdict.unjoinable, verdict.term.count is not None)
-        doubtful, differs, unjoinable, self._was_counted = map(max, zip(*self._world.everyones(found), strict=True))
+        doubtful, differs, unjoinable, self.counted = map(max, zip(*self._world.everyones(found), strict=True))
         if self._limit and differs and unjoinable:
             raise _cannot_split(f"is not the mean of its parts' losses, and {unjoinable}")
         self.joins = bool(self._limit and doubtful and not unjoinable)
-        self._was_counted &= not (self.joins or differs)
+        self.counted &= not (self.joins or differs)
         if self.joins and self._trains:
             console.say(
                 "The loss may not be the mean of the micro-batches' losses, so it is taken on their joined outputs. "
                 f"That costs a second forward pass. {_SAY_SO}"
             )
+        self._has_warned = differs and not self.joins
         if differs and self._world.size > 1 and self._trains:
             console.warn(
                 "The loss of a batch is not the mean of its parts' losses. Each rank takes it on its own samples, as "
@@ -215,7 +241,8 @@ class Weigher:
         size = min(share.size, _CHECKED_SAMPLES)
         if caller.loss_func is not None:
             try:
-                (joined, size), unjoinable = self._first_outputs(model, share), ""
+                with torch.set_grad_enabled(self._trains or bool(self._limit)):
+                    (joined, size), unjoinable = self._first_outputs(caller, model, share), ""
             except NoRows as fault:
                 unjoinable = str(fault)
         outputs, terms = Rows("output", collated_by_torch=True), []
@@ -241,18 +268,28 @@ class Weigher:
             return None if unjoinable else _Verdict(Term("other"))
         return _Verdict(terms[0], adds_up, unjoinable)
 
-    def _first_outputs(self, model: nn.Module, share: _Share) -> tuple[Any, int]:
+    def _first_outputs(self, caller: Caller, model: nn.Module, share: _Share) -> tuple[Any, int]:
         """Joined, with the number of their samples. Raises NoRows."""
         outputs: list[Any] = []
         sizes: list[int] = []
         for batch, size in itertools.takewhile(lambda part: part.size, share.parts):
             if len(sizes) < 2 or count_bytes(outputs) < _CHECKED_BYTES:
-                outputs.append(self._caller.prepare(model, map_tensors(batch, torch.clone)).run(model))
+                outputs.append(self._output(model, batch))
                 sizes.append(size)
-        joined = joining.join(outputs, sizes, widen=True)
-        if not joining.numbers_agree(outputs):
-            raise NoRows("the network returns a number that depends on the samples")
-        return joined, sum(sizes)
+        joined, size = joining.join(outputs, sizes, widen=True), sum(sizes)
+        try:
+            # An output with time first, or one of similarities, may only happen to have a row for each sample.
+            if share.size > 1 and any(tensor.shape[:2] == (sizes[0],) * 2 for tensor in tensors_in(outputs[0])):
+                other = sizes[0] - 1 or 2
+                output = self._output(model, self._rows.cut(share.whole, share.size, 0, other))
+                joining.join([outputs[0], output], [sizes[0], other], widen=False)
+            whole = share.whole if size == share.size else self._rows.cut(share.whole, share.size, 0, size)
+            self._whole_loss(caller, model, whole, size, joined)
+        except NoRows:
+            raise
+        except Exception:  # The user's code may need training mode. Any other fault comes again in the real pass.
+            pass
+        return joined, size
 
 
 def _items(target: Any, batch: Any, size: int) -> int | None:
