@@ -9,6 +9,7 @@ from torch import nn
 
 from wellcar.engine import randomness
 from wellcar.engine.batches.rows import NoRows
+from wellcar.engine.distributed.replicas import nodes_of
 from wellcar.engine.nests import map_tensors, tensors_in
 from wellcar.engine.task import Loss
 
@@ -48,14 +49,8 @@ def now() -> int:
 
 def check_made_since(start: int, value: torch.Tensor) -> None:
     """Raises NoRows if a loss has an older history, as it does with a hook's features or a VAE's `network.kl`."""
-    waiting, seen = [value.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        if node._sequence_nr() < start:
-            raise NoRows("the loss function uses a tensor that the network has left behind")
-        seen.add(node)
-        waiting += [earlier for earlier, _ in node.next_functions]
+    if any(node._sequence_nr() < start for node in nodes_of(value)):
+        raise NoRows("the loss function uses a tensor that the network has left behind")
 
 
 def gradients_of(value: torch.Tensor, joined: Any) -> list[torch.Tensor | None]:

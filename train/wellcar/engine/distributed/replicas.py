@@ -113,9 +113,13 @@ def _extent(micro_batch: MicroBatch) -> tuple[int, int]:
 
 def leaves_of(loss: torch.Tensor) -> set[torch.Tensor]:
     """The tensors that its graph leads to, which is how DDP tells the parameters that are in use."""
+    return {node.variable for node in nodes_of(loss) if hasattr(node, "variable")}
+
+
+def nodes_of(loss: torch.Tensor) -> set[Any]:
     visited, pending = set(), [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in visited:
             visited.add(node)
             pending += [following for following, _ in node.next_functions]
-    return {node.variable for node in visited if hasattr(node, "variable")}
+    return visited
