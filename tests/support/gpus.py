@@ -59,6 +59,6 @@ def waits_in_steps(log):
         passes.setdefault((place, wait["function"], wait["line"]), set()).add(wait["passes"])
     # A save, or new best weights, waits to check the weights, compare them between ranks, and digest the frozen ones.
     saves = set().union(*(seen for key, seen in passes.items() if key[1] == "check_sound"))
-    passes = {key: seen - saves if key[1] in ("digests", "_checksums") else seen for key, seen in passes.items()}
+    passes = {key: seen - saves if key[1] in ("digests", "checksums") else seen for key, seen in passes.items()}
     # The meter reads the waiting losses by the clock, twice a second.
     return {key[:2] for key, seen in passes.items() if len(seen) > 6} - {("engine/meter.py", "settle")}
