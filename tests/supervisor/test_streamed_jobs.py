@@ -3,7 +3,9 @@
 import random
 import shutil
 import signal
+import tempfile
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -48,11 +50,13 @@ def job(s3, data):
 def watched(folder, env=None, **job):
     """Run a job to its end, and look at its cache all the while."""
     folder.mkdir(exist_ok=True)
-    environ = {"TMPDIR": str(folder), "NOTES": str(folder), **(env or {})}
-    process, most = start(cwd=folder, log=folder / "log", env=environ, **job), 0
-    while process.poll() is None:
-        most = max([most, *map(disk_used, folder.glob("wellcar-*/stream-cache"))])
-        time.sleep(0.02)
+    # Workers put a socket there, and pytest's own folders have paths that are too long for one.
+    with tempfile.TemporaryDirectory() as temporary:
+        environ = {"TMPDIR": temporary, "NOTES": str(folder), **(env or {})}
+        process, most = start(cwd=folder, log=folder / "log", env=environ, **job), 0
+        while process.poll() is None:
+            most = max([most, *map(disk_used, Path(temporary).glob("wellcar-*/stream-cache"))])
+            time.sleep(0.02)
     log = (folder / "log").read_text()
     assert process.returncode == 0, log
     assert job["stream_cache"] / 2 < most <= job["stream_cache"]
