@@ -167,7 +167,7 @@ RANKS = """
         expected = gradient_of(model)
         task = types.SimpleNamespace(settings=Settings(strategy=strategy, precision=precision), loss=chunked_loss)
         parallel = Parallel(task, model, world, tables=untied_tables(model))
-        parallel.train_with(torch.optim.SGD(model.parameters()))
+        parallel.train_with([torch.optim.SGD(model.parameters())])
         batch = {name: tensor.cuda() for name, tensor in batches[rank].items()}
         record.events.clear()
         with autocast(precision, world.device):
