@@ -77,7 +77,7 @@ def main(folder, rendezvous):
             fill(model, weights, world.device)
         task.loss = lambda model, _, seen=seen: seen.setdefault("logits", logits(model)).sum()
         with torch.no_grad():
-            parallel._objective(None, False)
+            parallel._objective(None, 1, False)
         seen |= {"weights": whole_weights(parallel), "inputs": repr(getattr(task, "_inputs", None))}
         if world.is_main:
             torch.save(seen, folder / f"{name}.pt")
