@@ -104,9 +104,10 @@ class Weigher:
             self._watches = term.count is not None and (not term.by_samples or int(term.count) != size)
             self._sums = self._is_sum(term)
         elif size and loss.count is None and term is not _DECLARED and not self._is_sum(term):
-            if self.counted and not loss.value.any():  # The user's guard for a part with nothing to count.
-                return loss._replace(count=0)
-            if self.counted or not term.by_samples:
+            if self.counted:  # A zero is the user's guard for a part with nothing to count.
+                loss = loss._replace(count=size * loss.value.any())
+            # Reading the count waits for the device.
+            if not self._has_warned and (loss.count if self.counted else not term.by_samples):
                 self._warn(f"The loss is no plain mean, and its parts are weighted by their samples. {_SAY_SO}")
         return self._as_sum(loss, size, share.samples) if self._is_sum(term) else loss
 
@@ -127,7 +128,8 @@ class Weigher:
         if is_declared:
             return loss, _DECLARED
         term = watcher.term(loss.value)
-        if self._splits and term.kind == "other" and watcher.has_ignored():
+        could_warn = self._splits and not (self.joins or self._has_warned)
+        if could_warn and term.kind == "other" and watcher.has_ignored():
             term = term._replace(by_samples=False)
         return loss._replace(count=term.count if term.kind == "mean" and not self._sums else None), term
 
