@@ -87,6 +87,8 @@ def read(tmp_path):
         ({"instruction": "Q", "context": "", "response": "A", "category": "open_qa"}, "", ASKED),
         ({"instruction": "Q", "context": "C", "response": "A"}, "", ASKED.replace("Q", "Q\n\nC")),
         ({"instruction": "Q", "output": "A", "text": "Q A"}, "", ASKED),
+        ({"instruction": "Q", "input": np.nan, "output": "A", "system": np.nan, "weight": np.nan}, "", ASKED),
+        ({"instruction": "Q", "output": "A", "weight": "1.00E+00"}, "", ASKED),
         ({"instruction": "Q", "output": "A", "system": "S"}, "", "<|system|>S<|end|>" + ASKED),
         ({"instruction": "Q", "output": "A", "history": [["Q", "A"]]}, "", ASKED * 2),
         (
@@ -129,7 +131,7 @@ def test_a_reply_that_is_flagged_is_read_but_not_learned(read, flag):
     assert found == ["<|user|>Q<|end|><|assistant|>B<|end|>" + ASKED]
 
 
-@pytest.mark.parametrize("mark", [{"label": False}, {"kto_tag": False}, {"weight": 0}])
+@pytest.mark.parametrize("mark", [{"label": False}, {"kto_tag": False}, {"weight": 0}, {"weight": "0.00"}])
 def test_a_record_that_is_marked_as_bad_is_left_out_and_counted(read, capsys, mark):
     assert read({"instruction": "Q", "output": "B", **mark}, {"instruction": "Q", "output": "A"}) == [ASKED]
     assert "1 records are left out" in capsys.readouterr().err
@@ -139,6 +141,7 @@ def test_a_record_that_is_marked_as_bad_is_left_out_and_counted(read, capsys, ma
     ("more", "named"),
     [
         ({"label": 0}, "`label`"),
+        ({"label": -1.0}, "`label`"),
         ({"weight": 0.5}, "`weight`"),
         ({"chosen": "A", "rejected": "B"}, "`chosen`"),
         ({"completion_mask": [0, 1]}, "`completion_mask`"),
@@ -154,6 +157,11 @@ def test_a_record_that_is_marked_as_bad_is_left_out_and_counted(read, capsys, ma
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(read, more, named):
     with pytest.raises(UserError, match=f"line 1: .*{named}"):
         read({"messages": [user("Q"), reply("A")], **more})
+
+
+def test_a_reply_that_pandas_left_empty_is_not_learned_as_nan(read):
+    with pytest.raises(UserError, match=r"line 1: .*no assistant message"):
+        read({"instruction": "Q", "output": np.nan})
 
 
 @pytest.mark.parametrize(("more", "named"), [({"tools": TOOLS}, "`tools`"), ({}, "`tool_calls`")])

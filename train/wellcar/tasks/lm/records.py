@@ -1,6 +1,7 @@
 """What a record asks to have learned, in the layouts of OpenAI, ShareGPT, Alpaca, Dolly and TRL."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -18,9 +19,9 @@ _ROLES = {
     **dict.fromkeys(("gpt", "model", "bot", "chatgpt", "bard", "bing"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
-_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
 # A `label` may as well be a class, so only `false` is taken for a verdict.
-_PERHAPS_BAD = ("0", "0.0", "-1", "no", "bad", "rejected", "undesirable", "incorrect", "wrong")
+_PERHAPS_BAD = ("0", "-1", "no", "bad", "rejected", "undesirable", "incorrect", "wrong")
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,14 @@ class Chat:
 
 
 def renamed(record: Mapping[str, Any], names: Names) -> dict[str, Any]:
-    """The record or message under our names, whatever their case. Tables give null for a field that a row lacks."""
+    """The record or message under our names, whatever their case, without the fields that it lacks."""
     keys = _keys(tuple(record), tuple(names.items()))
-    return {key: value for key, value in zip(keys, record.values(), strict=True) if key and value is not None}
+    return {key: value for key, value in zip(keys, record.values(), strict=True) if key and not _is_missing(value)}
+
+
+def _is_missing(value: Any) -> bool:
+    """Tables give null for a field that a row lacks, and pandas gives NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 @lru_cache(maxsize=256)
@@ -59,7 +65,7 @@ def is_wanted(record: Mapping[str, Any], is_document: bool) -> bool:
     if not is_document:
         _refuse(record, fields.MEDIA, "lm learns only text")
     wanted = all(_truth(record, name) for name in ("weight", "kto_tag") if name in record)
-    label = "" if is_document else str(record.get("label")).lower()
+    label = "" if is_document else _mark(record.get("label"))
     if label in _PERHAPS_BAD:
         raise UserError(
             f"`label` is {record['label']!r}. If that marks a bad example, write false, and the row is left out. "
@@ -230,12 +236,20 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _truth(record: Mapping[str, Any], name: str) -> bool:
-    if (truth := _TRUTH.get(str(record[name]).lower())) is None:
+    if (truth := _TRUTH.get(_mark(record[name]))) is None:
         raise UserError(
             f"`{name}` is {str(record[name])[:40]}, but lm either learns a text or does not, so give 1 or 0. "
             + fields.to_ignore(name)
         )
     return truth
+
+
+def _mark(value: Any) -> str:
+    """One spelling for `1`, `1.00` and `1E+00`, and for `True` and `true`."""
+    try:
+        return f"{float(str(value)):g}"
+    except ValueError:
+        return str(value).strip().lower()
 
 
 def _refuse(record: Mapping[str, Any], names: tuple[str, ...], reason: str) -> None:
