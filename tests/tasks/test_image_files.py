@@ -105,6 +105,15 @@ def test_a_code_for_no_data_takes_no_contrast(tmp_path, code):
     assert np.ptp(found[:, 1:]) > 240 and np.abs(found).max() <= 510
 
 
+def test_a_flat_spot_on_a_dark_field_is_no_code_but_a_stuck_pixel_is(tmp_path):
+    images = (SHARES[..., :1] * 25).astype("u2")
+    spots, stuck = images.copy(), images.copy()
+    spots[::2, :3, :3], spots[1::2, :3, :3], stuck[:, 0, 0] = 1000, 4095, 4095
+    for name, arrays, white in (("spots", spots, 4095), ("stuck", stuck, int(images.max()))):
+        save(tmp_path / name, arrays, ".png")
+        assert prepared("image", tmp_path, {"train": tmp_path / name}).state["levels"][1] == pytest.approx(white, abs=1)
+
+
 def test_deep_images_beside_8_bit_ones_agree_with_them(tmp_path):
     save(tmp_path / "data", (SHARES * 0.7 * 4095).astype("u2"), ".png")
     Image.fromarray((SHARES[0] * 0.7 * 255).astype("u1")).save(tmp_path / "data/dark/00.png")

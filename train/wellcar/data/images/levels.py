@@ -1,5 +1,6 @@
 """Which values are black and white, in images of more than 8 bits. One pair serves a whole data set."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ _USUAL = {1: 1 / 8, 255: 1 / 8, 65535: 1 / 2}
 _WHITES = (1, 255, 1023, 4095, 16383, 65535)
 _ODD_IMAGES = 0.01
 _FAR = 10
+_STUCK = 3
+_HIGH_CODE = re.compile(r"9{3,}|32767|65535")
 # Values may go beyond black and white by the whole range, before they are clipped.
 _LOWEST, _HIGHEST = -255, 510
 
@@ -29,10 +32,11 @@ def extent(values: Array) -> tuple[float, float]:
         return float(low), float(high)
     second, last_but_one = float(inner.min()), float(inner.max())
     reach = _FAR * (last_but_one - second)
-    return (
-        float(low) if second - float(low) <= reach else second,
-        float(high) if float(high) - last_but_one <= reach else last_but_one,
-    )
+    # A flat spot on a dark field lies far from all other values too, and may be all that there is to see.
+    high_code = high >= 1e9 or _HIGH_CODE.fullmatch(f"{float(high):g}")
+    drop_low = second - float(low) > reach and (low <= 0 or np.count_nonzero(values == low) <= _STUCK)
+    drop_high = float(high) - last_but_one > reach and (high_code or np.count_nonzero(values == high) <= _STUCK)
+    return second if drop_low else float(low), last_but_one if drop_high else float(high)
 
 
 def choose_levels(extents: Sequence[tuple[float, float]], beside_bytes: bool = False) -> list[float] | None:
