@@ -252,10 +252,18 @@ def test_row_names_are_found_whatever_r_was_told(read, content, last):
     assert read(content, columns=["unnamed_0", "a", "b"], target="b")["b"] == last
 
 
-@pytest.mark.parametrize("rows", ["Ann,1,50\nBob,2,75\n", "0.5,x,u\n0.7,y,v\n", "Ann,x,1\nAnn,y,2\n"])
+@pytest.mark.parametrize(
+    "rows", ["Ann,1,50\nBob,2,75\n", "0.5,x,u\n0.7,y,v\n", "Ann,x,1\nAnn,y,2\n", "Ann,1.5,\nBob,2.5,7\n"]
+)
 def test_a_short_header_is_refused_where_the_first_column_may_be_no_row_names(read, rows):
     with pytest.raises(UserError, match=r"line 2: 3 fields, but the header has 2\. Add the missing name"):
         read("name,price\n" + rows, target="price")
+
+
+def test_a_short_header_that_starts_with_an_id_keeps_it_for_the_column_of_ids(read):
+    with pytest.raises(UserError, match="Add the missing name"):
+        read("id,price\nP1,1.5,0.1\nP2,2.5,0.2\n", target="price")
+    assert read("id\tprice\n1\tP1\t1.5\n2\tP2\t2.5\n", target="price")["id"] == ["P1", "P2"]
 
 
 @pytest.mark.parametrize("count", [1, 2, 9])

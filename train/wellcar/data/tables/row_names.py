@@ -27,7 +27,11 @@ def with_row_names(rows: list[Row], source: Origin, hints: Hints, separator: str
     if not is_header(padded, below - 1, hints):
         return rows
     could_be_split = separator == "," and not quoted and _has_two_whole_numbers(body)
-    if could_be_split or not _are_names([cells[0] for cells in body], quoted):
+    if (
+        could_be_split
+        or not _are_names([cells[0] for cells in body], quoted)
+        or _lacks_its_last_name(header, body, quoted)
+    ):
         raise UserError(
             f"{source.file}, line {rows[below].position}: {width} fields, but the header has {width - 1}. Add the "
             "missing name to the header: at its start, if each row begins with its own name. If a value contains the "
@@ -42,6 +46,17 @@ def _are_names(cells: list[str], quoted: bool) -> bool:
     """In R no two rows have the same name."""
     amounts = not quoted and any(is_value(cell) and not cell.isdecimal() and not is_date(cell) for cell in cells)
     return all(cells) and len(set(cells)) == len(cells) and not amounts
+
+
+def _lacks_its_last_name(header: Row, body: list[list[str]], quoted: bool) -> bool:
+    """R writes NA where a value is missing, so a last column that is often empty holds stray notes.
+
+    A header that starts with `id` names the first column, unless the second holds ids too.
+    """
+    if quoted:
+        return False
+    has_id = re.search(r"(?i)(^|[\W_])id$", header.cells[0]) and not _are_names([cells[1] for cells in body], quoted)
+    return bool(has_id) or 2 * sum(not cells[-1] for cells in body) >= len(body)
 
 
 def _has_two_whole_numbers(body: list[list[str]]) -> bool:
