@@ -97,6 +97,11 @@ def read(tmp_path):
             "<|user|>Q<|end|><|assistant|>B<|end|>" + ASKED,
         ),
         ({"question": "Q", "answer": "A"}, "instruction=question,output=answer", ASKED),
+        ({"instruction": "Q", "output": "B", "corrected": "A"}, "completion=corrected", ASKED),
+        ({"messages": [user("Q"), reply("B")], "q": "Q", "a": "A"}, "instruction=q,output=a", ASKED),
+        ({"messages": [user("Q"), reply("A")], "input": "Q", "loss": 2.31}, "", ASKED),
+        ({"prompt": "Q", "completion": "A", "system": ""}, "", ASKED),
+        ({"prompt": "Q: ", "completion": "A"}, "", "«<s>»Q:« A</s>»"),
         ({"prompt": [user("Q")], "chosen": [reply("A")], "label": 0}, "completion=chosen,label=", ASKED),
         (
             {"turns": [{"speaker": "Customer", "text": "Q"}, {"speaker": "agent", "text": "A"}]},
@@ -131,7 +136,9 @@ def test_a_reply_that_is_flagged_is_read_but_not_learned(read, flag):
     assert found == ["<|user|>Q<|end|><|assistant|>B<|end|>" + ASKED]
 
 
-@pytest.mark.parametrize("mark", [{"label": False}, {"kto_tag": False}, {"weight": 0}, {"weight": "0.00"}])
+@pytest.mark.parametrize(
+    "mark", [{"label": False}, {"kto_tag": False}, {"weight": 0}, {"weight": "0.00"}, {"train": False}]
+)
 def test_a_record_that_is_marked_as_bad_is_left_out_and_counted(read, capsys, mark):
     assert read({"instruction": "Q", "output": "B", **mark}, {"instruction": "Q", "output": "A"}) == [ASKED]
     assert "1 records are left out" in capsys.readouterr().err
@@ -143,6 +150,8 @@ def test_a_record_that_is_marked_as_bad_is_left_out_and_counted(read, capsys, ma
         ({"label": 0}, "`label`"),
         ({"label": -1.0}, "`label`"),
         ({"weight": 0.5}, "`weight`"),
+        ({"context": "C"}, "`context`"),
+        ({"thinking": "T"}, "`thinking`"),
         ({"chosen": "A", "rejected": "B"}, "`chosen`"),
         ({"completion_mask": [0, 1]}, "`completion_mask`"),
         ({"images": ["a.png"]}, "`images`"),
@@ -168,6 +177,31 @@ def test_a_reply_that_pandas_left_empty_is_not_learned_as_nan(read):
 def test_tools_are_refused_if_the_template_would_leave_them_out(read, more, named):
     with pytest.raises(UserError, match=named):
         read({"messages": [user("Q"), calling({})], **more}, template=None)
+
+
+def test_a_call_that_the_template_leaves_out_is_refused_though_the_reply_names_the_tool(read):
+    record = {"messages": [user("Q"), calling({}) | {"content": "I will ask tide."}]}
+    assert read(record) == ["<|user|>Q<|end|><|assistant|>«I will ask tide.tide{}<|end|>»"]
+    with pytest.raises(UserError, match="`tool_calls`"):
+        read(record, template=None)
+
+
+def test_an_answer_beside_a_document_is_refused_unless_the_document_holds_it(read):
+    assert read({"text": "Q A", "output": "A"}) == ["«<s>Q A</s>»"]
+    with pytest.raises(UserError, match="`completion`, but there is no `prompt`"):
+        read({"text": "Q", "summary": "A"}, names="completion=summary")
+
+
+def test_a_mix_of_chats_and_bare_completions_draws_a_warning(read, capsys):
+    read({"prompt": "Q", "completion": "A"}, {"prompt": "Q", "completion": "A", "system": "S"})
+    assert "Some records are written as chats" in capsys.readouterr().err
+
+
+def test_a_prompts_last_space_is_left_to_the_model_as_it_was_in_training():
+    tokenizer = tokenizer_of(None)
+    for earlier, text, end in ((False, "<s>Q:", " "), (True, "<s>Q: ", "")):
+        tokens, repeated = Reader(tokenizer, as_earlier=earlier).prompt_tokens({"prompt": "Q: "}, False)
+        assert (tokenizer.decode(tokens), repeated) == (text, end)
 
 
 def test_text_that_is_templated_already_gets_no_second_end_and_a_warning(read, capsys):

@@ -16,6 +16,15 @@ FLAGS = {"weight": True, "train": True, "training": True, "loss": True, "masked"
 MASKS = ("completion_mask", "assistant_masks", "loss_mask", "loss_scale", "train_detail", "training_detail")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 ROLES = ("user", "assistant")
+_CHATS = ("messages", "conversations", "conversation")
+_REQUESTS = ("prompt", "instruction")
+# A field that `record_fields` names is meant, and not these, which another layout would read first.
+RIVALS = {
+    "text": (*_CHATS, *_REQUESTS, *ANSWERS),
+    **dict.fromkeys(_CHATS, _CHATS),
+    **dict.fromkeys(_REQUESTS, (*_CHATS, *_REQUESTS)),
+    **dict.fromkeys(ANSWERS, (*_CHATS, *ANSWERS)),
+}
 NAMES = (
     *INPUTS,
     *ANSWERS,

@@ -23,7 +23,7 @@ class Reader:
 
     def __init__(self, tokenizer: Any, names: Mapping[str, str] | None = None, as_earlier: bool = False) -> None:
         self.tokenizer, self.names, self._as_earlier = tokenizer, names or {}, as_earlier
-        self._warned: set[str] = set()
+        self._warned, self._layouts = set[str](), set[bool]()
         self.template = Template(tokenizer, self.warn_once)
 
     def warn_once(self, message: str) -> None:
@@ -85,19 +85,21 @@ class Reader:
                 f"{listing(seen) or 'no fields'}."
             )
 
-    def prompt_tokens(self, row: Mapping[str, Any], is_chat_model: bool) -> list[int]:
-        """To a model that learned from chats, a plain prompt is a user's message."""
+    def prompt_tokens(self, row: Mapping[str, Any], is_chat_model: bool) -> tuple[list[int], str]:
+        """Also the end that the answer will repeat. To a chat model, a plain prompt is a user's message."""
         given = row if self._as_earlier else records.renamed(row, self.names)
         plain = next((str(given[name]) for name in ("prompt", "text") if given.get(name) is not None), None)
         if plain is not None and plain.startswith('[{"role"'):
             given = {**given, "messages": plain}
         text = self._chat_prompt(given, plain if is_chat_model else None)
         if text is not None:
-            return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+            return list(self.tokenizer(text, add_special_tokens=False)["input_ids"]), ""
         if plain is None:
             raise UserError(f"give `prompt`, `text` or `messages`. The input has {listing(row)}.")
         start = start_tokens(self.tokenizer) if self._opens(plain) else []
-        return start + self.tokenizer(plain, add_special_tokens=False)["input_ids"] or [self.tokenizer.pad_token_id]
+        asked = plain if self._as_earlier else _without_last_space(plain)
+        tokens = start + self.tokenizer(asked, add_special_tokens=False)["input_ids"]
+        return tokens or [self.tokenizer.pad_token_id], plain[len(asked) :]
 
     def _chat_prompt(self, row: Mapping[str, Any], plain: str | None) -> str | None:
         asked = [] if plain is None else [{"role": "user", "content": plain}]
@@ -129,18 +131,32 @@ class Reader:
         chat, pair = records.chat(record, self.names), records.prompt_and_completion(record)
         if not records.is_wanted(record, is_document=not chat and not pair):
             return []
+        if chat or pair:
+            self._note_layout(is_chat=bool(chat))
         if chat:
+            texts = (value for message in chat.messages for value in message.values() if isinstance(value, str))
+            records.refuse_unread(record, "\n".join(texts), is_document=False)
             return self._of_chat(chat)
         if pair:
-            text = "".join(pair)
-            return [Passage(text, [(len(pair[0]), len(text))], self._opens(text), self._closes(text))]
+            text, start = "".join(pair), len(_without_last_space(pair[0]))
+            records.refuse_unread(record, text, is_document=False)
+            return [Passage(text, [(start, len(text))], self._opens(text), self._closes(text))]
         is_named = any(name_key(name) == name_key(self.names.get("text") or "text") for name in given)
         if isinstance(document := record.get("text", "" if is_named else None), str):
+            records.refuse_unread(record, document, is_document=True)
             return [self._of_text(document)]
         raise UserError(
             "a record needs `text`, `messages`, `prompt` and `completion`, or `instruction` and `output`, but this has "
             f"{listing(record) or 'no keys'}. Map names as in --record_fields instruction=question,output=answer."
         )
+
+    def _note_layout(self, is_chat: bool) -> None:
+        self._layouts.add(is_chat)
+        if len(self._layouts) > 1:
+            self.warn_once(
+                "Some records are written as chats, and others as a bare `prompt` and `completion`. If all are chats, "
+                'give each a `system`, which may be "".'
+            )
 
     def _of_chat(self, chat: Chat) -> list[Passage]:
         if not any(message["role"] == "assistant" for message in chat.messages):
@@ -173,6 +189,11 @@ class Reader:
     @cached_property
     def _own_turn_ends(self) -> list[str]:
         return self.template.turn_ends if self.tokenizer.chat_template else []
+
+
+def _without_last_space(prompt: str) -> str:
+    """Tokenizers join a space to the word after it, so the model must be left to write both."""
+    return prompt.removesuffix(" ")
 
 
 def describe_left_out(channel: Channel, many: str) -> str:

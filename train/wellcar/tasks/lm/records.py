@@ -50,6 +50,7 @@ def _keys(keys: tuple[str, ...], names: tuple[tuple[str, str], ...]) -> list[str
     ours = {name_key(theirs): name for name, theirs in names if theirs and name not in fields.ROLES}
     moved = [ours.get(name_key(key)) for key in keys]
     gone = {*moved, *(name for name, theirs in names if not theirs)}
+    gone.update(rival for name in moved for rival in fields.RIVALS.get(name or "", ()))
     spelled = respell(keys, fields.NAMES)
     return [new or ("" if key in gone else key) for key, new in zip(spelled, moved, strict=True)]
 
@@ -71,7 +72,18 @@ def is_wanted(record: Mapping[str, Any], is_document: bool) -> bool:
             f"`label` is {record['label']!r}. If that marks a bad example, write false, and the row is left out. "
             + fields.to_ignore("label")
         )
-    return wanted and label != "false"
+    # On a record, a name such as `loss` may as well hold a measurement.
+    flagged = any(_TRUTH.get(_mark(record[name])) is (not on) for name, on in fields.FLAGS.items() if name in record)
+    return wanted and label != "false" and (is_document or not flagged)
+
+
+def refuse_unread(record: Mapping[str, Any], read: str, is_document: bool) -> None:
+    """`read` is all that the record's layout takes from it. Data sets often repeat a part of that in other fields."""
+    for name in fields.ANSWERS if is_document else ("context", "input", *fields.REASONING):
+        value = record.get(name)
+        if value and isinstance(value, str | list) and _text(value).strip() not in read:
+            place = "there is no `prompt` or `instruction` for it" if is_document else "its layout has no place for it"
+            raise UserError(f"this has `{name}`, but {place}, so it would not be learned. {fields.to_ignore(name)}")
 
 
 def chat(record: Mapping[str, Any], names: Names) -> Chat | None:
@@ -133,7 +145,7 @@ def _turns(record: Mapping[str, Any]) -> tuple[Messages, Messages]:
     ):
         parts = (_text(record.get(name)) for name in ("instruction", "context", "input"))
         return [], [*_history(record), *_said("user", "\n\n".join(filter(None, parts))), *_said("assistant", output)]
-    if prompt is not None and any(record.get(name) for name in ("system", "system_prompt", "history", "tools")):
+    if prompt is not None and record.keys() & {"system", "system_prompt", "history", "tools"}:
         return [], [*_history(record), *_said("user", prompt), *_said("assistant", output)]
     return [], []
 

@@ -157,7 +157,7 @@ class LanguageModelTask(huggingface.TokenizingTask):
         rows, positions = align(rows, ["prompt", "text", "messages"]), huggingface.positions(model.config)
         if rows.column_names == ["0"]:
             rows = rows.rename_columns(["prompt"])
-        prompts, asked = [], []
+        prompts, repeated, asked = [], [], []
         inputs = set(map(name_key, (*fields.INPUTS, *self._reader.names.values())))
         for number, row in enumerate(rows.to_pylist(), 1):
             # Tokenizing takes hundreds of times the text's memory.
@@ -165,13 +165,16 @@ class LanguageModelTask(huggingface.TokenizingTask):
             if size > generation.MOST_CHARACTERS_PER_TOKEN * positions:
                 raise UserError(f"Row {number} has {size:,} characters; the model takes {positions - 1:,} tokens.")
             try:
-                prompts.append(self._reader.prompt_tokens(row, self.state["data"]["chat"]))
+                tokens, end = self._reader.prompt_tokens(row, self.state["data"]["chat"])
+                prompts.append(tokens)
+                repeated.append(end)
                 asked.append(parameters.of_row(row if self.wellcar_serving else {}, self.settings.max_new_tokens))
             except UserError as error:
                 raise UserError(f"Row {number}: {error}") from None
             if len(prompts[-1]) >= positions:
                 raise UserError(f"Row {number} has {len(prompts[-1]):,} tokens; the model takes {positions - 1:,}.")
-        return generation.generate(model, self.tokenizer, prompts, asked, positions, self._turn_ends)
+        answers = generation.generate(model, self.tokenizer, prompts, asked, positions, self._turn_ends)
+        return [answer.removeprefix(end) for answer, end in zip(answers, repeated, strict=True)]
 
     @cached_property
     def _reader(self) -> Reader:

@@ -90,7 +90,7 @@ class Template:
         spans, passages = list[Span](), list[Passage]()
         for number in reversed([number for number, learned in enumerate(chat.learned) if learned]):
             before, reply = self._exchange(chat, number, text if number == len(chat.messages) - 1 else None)
-            self._check_reply(chat.messages[number], reply)
+            self._check_reply(chat, number, reply)
             if not spans and (before + reply).startswith(text):
                 text = before + reply
             if span := self._find(text, before, reply, chat.messages[number]):
@@ -211,9 +211,9 @@ class Template:
             if _MARK not in self._render(chat, asked, ask=True):
                 raise UserError(f"the model's chat template leaves out {message['role']} messages. Remove them.")
 
-    def _check_reply(self, message: Mapping[str, Any], reply: str) -> None:
-        for name, part in _parts(message):
-            if part in reply:
+    def _check_reply(self, chat: Chat, number: int, reply: str) -> None:
+        for name, part in _parts(chat.messages[number]):
+            if part in reply and (name != "tool_calls" or self._writes_calls(chat, number, part, reply)):
                 continue
             if name != "content":
                 advice = "Choose a model that can call tools." if name == "tool_calls" else fields.to_ignore(name)
@@ -222,6 +222,13 @@ class Template:
                 "The model's chat template leaves out or rewrites some of a reply's `content`, such as a think block "
                 "or the words beside a tool call. What it leaves out is not learned."
             )
+
+    def _writes_calls(self, chat: Chat, number: int, tool: str, reply: str) -> bool:
+        """A reply's own words may name its tool."""
+        words = {name: value for name, value in chat.messages[number].items() if name != "tool_calls"}
+        if not any(tool in part for _, part in _parts(words)):
+            return True
+        return reply != self._exchange(replace(chat, messages=[*chat.messages[:number], words]), number)[1]
 
     def _render(self, chat: Chat, messages: Messages, ask: bool = False) -> str:
         return render(self._tokenizer, messages, chat.tools, ask=ask, **chat.options)
