@@ -44,6 +44,10 @@ def predictions(task, *dates):
         pytest.param(300, lambda day: 2.0 * (day > 100), {"the latest level"}, id="a step"),
         pytest.param(300, lambda day: 1.0 * (day % 75 > 62), set(), id="spells that pass"),
         pytest.param(900, season, {"day of year"}, id="two years of seasons"),
+        pytest.param(450, season, {"day of year"}, id="one year of seasons"),
+        pytest.param(450, lambda day: day / 100, {"the trend"}, id="one year of a trend"),
+        pytest.param(450, lambda day: season(day + 90), {"day of year"}, id="one year from its peak"),
+        pytest.param(450, lambda day: 2.0 * (day > 150), {"the latest level"}, id="one year with a step"),
         pytest.param(600, lambda day: 0 * day, set(), id="too few years to trust"),
     ],
 )
@@ -63,6 +67,47 @@ def test_dates_outside_trainings_range_all_predict_alike_when_nothing_carries_fo
     # Mondays.
     within, *outside = predictions(task, "2020-06-01", "1990-01-01", "2021-03-01", "2120-01-01")
     assert outside == pytest.approx([outside[0]] * 3) and within != pytest.approx(outside[0])
+
+
+def test_the_time_fades_beyond_trainings_range_with_no_cliff_and_predict_says_so(tmp_path, capsys):
+    years = np.datetime64("1960") + np.arange(ROWS) % 40
+    task = prepared(save(dated(1, lambda day: 0 * day).assign(date=years), tmp_path / "t.csv"), target="y")
+    assert uses(task) == {WITHIN}
+    last, just_after = predictions(task, "1999-01-01", "1999-01-02")
+    assert "outside training's range" not in capsys.readouterr().err
+    (far,) = predictions(task, "2030-01-01")
+    assert "'date' has dates outside training's range" in capsys.readouterr().err
+    assert abs(just_after - last) < abs(far - last) / 20
+
+
+def test_a_date_that_is_named_as_numeric_is_a_number_like_any_other(tmp_path):
+    task = prepared(save(dated(300, lambda day: 0 * day), tmp_path / "t.csv"), target="y", numeric=["date"])
+    assert uses(task) == {"the time"}
+    first, second = predictions(task, "2021-03-01", "2021-05-03")
+    assert first != pytest.approx(second)
+
+
+def test_the_time_between_two_dates_is_learned_and_holds_in_later_years(tmp_path):
+    frame, random = dated(300, lambda day: 0 * day), np.random.default_rng(1)
+    wait = random.integers(0, 60, ROWS)
+    frame = frame.assign(arrival=frame["date"] + pd.to_timedelta(wait, "D"), y=frame["y"] + wait / 10)
+    frame["born"] = np.datetime64("1950-01-01") + random.integers(0, 20_000, ROWS)
+    path = save(frame, tmp_path / "t.csv")
+    assert {use for use in uses(prepared(path, target="y")) if "since" in use} == {"the time since 'date'"}
+    wellcar("train", cwd=tmp_path, train=path, output_dir="out", trackers="none", target="y", epochs=20)
+    later = frame.assign(**{name: frame[name] + pd.Timedelta(weeks=260) for name in ("date", "arrival")})
+    errors = np.array(load(tmp_path / "out" / "model").predict(later)["prediction"]) - frame["y"]
+    # The noise is 0.3, and the wait adds 1.7.
+    assert np.sqrt((errors**2).mean()) < 0.5
+
+
+def test_a_warm_start_learns_from_dates_that_the_first_run_did_not_reach(tmp_path):
+    frame = dated(300, lambda day: 3.0 * (day > 225))
+    shared = {"cwd": tmp_path, "trackers": "none", "target": "y", "epochs": 40}
+    wellcar("train", train=save(frame[:750], tmp_path / "a.csv"), output_dir="a", **shared)
+    wellcar("train", train=save(frame[750:], tmp_path / "b.csv"), output_dir="b", init_from="a", **shared)
+    # Without the date it would be 1.5.
+    assert read_json(tmp_path / "b" / "metrics.json")["val_rmse"] < 0.9
 
 
 def test_a_trend_goes_on_for_as_long_again_as_training_lasted(tmp_path):

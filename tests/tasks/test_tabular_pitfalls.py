@@ -103,12 +103,24 @@ def test_a_missing_value_code_is_named_with_the_setting_that_mends_it(warnings, 
     assert not [warning for warning in warnings(frame, missing=[code]) if "left out" not in warning]
 
 
+@pytest.mark.parametrize(("low", "high", "code"), [(-5, 900, -200), (0, 300, 999), (-5000, 5000, -9999)])
+def test_a_common_code_is_named_beside_a_wide_range_unless_the_column_is_called_numeric(warnings, low, high, code):
+    frame = AMOUNTS.assign(level=np.where(SOME, code, np.random.default_rng(2).integers(low, high, ROWS)))
+    (warning,) = warnings(frame)
+    assert warning.startswith(f"{code} looks like a missing-value code in 'level'")
+    assert warnings(frame, numeric=["level"]) == []
+
+
 def test_a_missing_value_code_is_honoured_in_a_typed_file(tmp_path):
     AMOUNTS.assign(z=AMOUNTS["z"].mask(SOME, -200)).to_parquet(tmp_path / "t.parquet")
     assert prepared(tmp_path / "t.parquet", target="y", missing=["-200"]).state["gaps"] == ["z"]
 
 
-@pytest.mark.parametrize("days", [DAYS, DAYS[::-1], np.tile(DAYS[:200], 3)], ids=["rising", "falling", "by shop"])
+@pytest.mark.parametrize(
+    "days",
+    [DAYS, DAYS[::-1], np.tile(DAYS[:200], 3), np.tile(DAYS[:600:100], 100)],
+    ids=["rising", "falling", "by shop", "few dates by shop"],
+)
 def test_a_table_in_time_order_is_told_to_split_by_time(warnings, days):
     (warning,) = warnings(AMOUNTS.assign(day=days))
     assert "in time order by 'day'" in warning and "--time_column 'day'" in warning

@@ -21,6 +21,7 @@ from wellcar.settings.schema import Settings
 from wellcar.tasks.catalogue import BUILT_IN
 from wellcar.tasks.labels import label_key
 from wellcar.tasks.lm import lora
+from wellcar.tasks.tabular import dates
 
 # These said how to read the earlier files.
 _OF_THE_FILES = TableSettings.model_fields.keys() - {"missing"}
@@ -59,6 +60,8 @@ def warm_state(task: Task, channel: Channel) -> Any:
     state = (old if saved.task in BUILT_IN else new | old) | ({"data": new["data"]} if "data" in new else {})
     if saved.task in BUILT_IN and name_key(old.get("target") or "") != name_key(new.get("target") or ""):
         raise UserError(f"init_from predicts {old['target']!r}, not {new['target']!r}. Give the column its old name.")
+    if saved.task == "tabular":
+        state["numbers"] = list(dates.widened(old["numbers"], new["data"]["date_ranges"]))
     if saved.task == "text" and _problem(old) != _problem(new):
         raise UserError(
             f"init_from was trained for {_problem(old)}, so problem cannot be {_problem(new)}. To start from its "

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from wellcar.base.console import say
+from wellcar.base.console import say, warn
 from wellcar.base.errors import UserError
 from wellcar.data.tables.cells import (
     CURRENCIES,
@@ -80,10 +80,7 @@ def infer_kind(name: str, column: Any, missing: Sequence[str] | None, doubts: di
     if not bad.any():
         doubts[name] = "leading zeros. --numeric reads it as numbers"
         return CATEGORY
-    some = text[:: max(1, len(text) // 100)]
-    written = np.array([is_date(value) for value in some.to_pylist()])
-    # A spreadsheet writes a date whose cell has lost its format as a number.
-    if written.any() and np.mean(written | ~np.isnan(numbers_as_seconds(some))) >= 0.9:
+    if _are_dates(text):
         return DATE
     unit = find_unit(text)
     # A few values such as 1A and 2A are names, not amperes.
@@ -98,6 +95,21 @@ def infer_kind(name: str, column: Any, missing: Sequence[str] | None, doubts: di
         odd = listing(text.filter(bad).unique().to_pylist(), 3)
         doubts[name] = f"{odd} among its numbers. See --numeric and --missing"
     return CATEGORY
+
+
+def numeric_kind(text: pa.Array, missing: Sequence[str] | None) -> Kind:
+    """For a column that the setting `numeric` names. Dates that are written out must still be parsed as dates."""
+    present = without_missing(text, missing).drop_null()
+    if len(present) and unreadable_numbers(present, None).any() and _are_dates(present):
+        return DATE
+    return Kind(type="number", unit=find_unit(text))
+
+
+def _are_dates(text: pa.Array) -> bool:
+    some = text[:: max(1, len(text) // 100)]
+    written = np.array([is_date(value) for value in some.to_pylist()])
+    # A spreadsheet writes a date whose cell has lost its format as a number.
+    return bool(written.any() and np.mean(written | ~np.isnan(numbers_as_seconds(some))) >= 0.9)
 
 
 def words_of(name: str) -> str:
@@ -170,6 +182,8 @@ def fit_target(name: str, counts: Counter[str], settings: TabularSettings) -> di
                 f"The target {name!r} is text, and differs in nearly every row: {listing(labels, 3)}. "
                 "Check that --target names the right column, or give --problem classification."
             )
+        if problem == "classification":
+            _warn_of_stray_words(name, text)
     if problem == "classification":
         return {"problem": problem, **fit_classes(counts, settings.positive_class)}
     if distinct == 1:
@@ -178,6 +192,15 @@ def fit_target(name: str, counts: Counter[str], settings: TabularSettings) -> di
         if getattr(settings, setting) is not None:
             raise UserError(f"Setting {setting} is for classes, but {name!r} is read as a quantity. See --problem.")
     return {"problem": problem, "classes": None, "target_unit": unit}
+
+
+def _warn_of_stray_words(name: str, labels: pa.Array) -> None:
+    bad = unreadable_numbers(labels, None) if len(labels) else np.zeros(0, bool)
+    if 0 < 3 * bad.sum() < len(bad) and (as_numbers(labels.filter(~bad))[0] % 1 > 0).any():
+        warn(
+            f"The target {name!r} is read as classes, as it has {listing(labels.filter(bad).to_pylist(), 3)} among its "
+            "amounts. If that means no value, give it as --missing. Otherwise give --problem classification."
+        )
 
 
 def read_target(

@@ -42,7 +42,7 @@ def spelling_of(state: State, settings: TabularSettings) -> Spelling:
 
 
 def encode_rows(rows: pa.Table, state: State, settings: TabularSettings, warned: set[str]) -> spool.Columns:
-    """Unknown categories are named once for each column, which then joins `warned`."""
+    """Unknown categories and dates are named once for each column, which then joins `warned`."""
     rows = _with_columns(align(rows, state["columns"]), state["kinds"], state)
     parsed = parse(rows, state["kinds"], spelling_of(state, settings))
     arrays = features.encode(parsed, state, settings.missing)
@@ -51,6 +51,15 @@ def encode_rows(rows: pa.Table, state: State, settings: TabularSettings, warned:
             warned.add(name)
             values = features.category_text(parsed[name].filter(unknown), settings.missing).unique().to_pylist()
             warn(f"Column {name!r} has values that were rare or absent in training: {listing(values, 5)}.")
+    for number, values in zip(state["numbers"], arrays["numbers"].T, strict=True):
+        low, high = number.get("known", (-np.inf, np.inf))
+        margin = (high - low) / 100
+        if (name := number["column"]) not in warned and ((values < low - margin) | (values > high + margin)).any():
+            warned.add(name)
+            warn(
+                f"Column {name!r} has dates outside training's range, where only cycles and trends count. That suits "
+                f"the time of an event. For a fact such as a birth date, train with --numeric {name!r}."
+            )
     return arrays
 
 

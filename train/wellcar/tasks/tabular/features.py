@@ -38,7 +38,9 @@ class Number(TypedDict):
     limits: NotRequired[list[float]]
     """A value beyond them counts as the nearer one."""
     known: NotRequired[list[float]]
-    """A value outside this range counts as missing."""
+    """Outside this range, a value fades into a missing one."""
+    since: NotRequired[str]
+    """Another column of dates, which is subtracted."""
 
 
 class Category(TypedDict):
@@ -91,6 +93,10 @@ def looks_like_id(name: str, values: Any, first: bool, rows: int) -> bool:
     return bool(distinct > max(20, len(present) / 2) or distinct == len(values) >= 8)
 
 
+def columns_of(feature: Mapping[str, Any]) -> list[str]:
+    return [feature[key] for key in ("column", "since") if key in feature]
+
+
 def has_gaps(values: Any) -> bool:
     """`values` are floats for numbers, and text for categories."""
     return bool(np.isnan(values).any() if isinstance(values, np.ndarray) else pc.any(pc.equal(values, "")).as_py())
@@ -98,7 +104,7 @@ def has_gaps(values: Any) -> bool:
 
 def in_content_order(features: list[Any]) -> list[Any]:
     """So that neither the names of the columns nor their order changes the model."""
-    return sorted(features, key=lambda feature: json.dumps({**feature, "column": None}))
+    return sorted(features, key=lambda feature: json.dumps({**feature, "column": None, "since": None}))
 
 
 def category_text(column: pa.Array, missing: Sequence[str] | None) -> pa.Array:
@@ -111,7 +117,7 @@ def category_text(column: pa.Array, missing: Sequence[str] | None) -> pa.Array:
 
 
 def date_part(seconds: Floats, part: str | None) -> Floats:
-    if part in (None, "time"):
+    if part in (None, "time", "interval"):
         return seconds
     if part == "hour":
         return seconds % 86400 / 3600
@@ -131,6 +137,8 @@ def encode(
     numbers = np.empty((len(state["numbers"]), rows), np.float32)
     for row, number in zip(numbers, state["numbers"], strict=True):
         values = date_part(floats(parsed[number["column"]]), number["part"])
+        if "since" in number:
+            values = values - floats(parsed[number["since"]])
         np.clip((values - number["center"]) / number["scale"], -1e30, 1e30, out=row, casting="same_kind")
     categories, offset = np.empty((len(state["categories"]), rows), np.int32), 1
     for codes, category in zip(categories, state["categories"], strict=True):

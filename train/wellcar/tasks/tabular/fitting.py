@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from wellcar.base.console import say, warn
 from wellcar.base.errors import UserError
-from wellcar.data.tables.cells import Flags, as_array, as_numbers, as_text, find_unit, floats
+from wellcar.data.tables.cells import Flags, as_array, as_numbers, as_text, floats
 from wellcar.data.tables.names import find_column, find_target, listing
 from wellcar.data.tables.origin import origin
 from wellcar.data.tables.reader import read_table
 from wellcar.job.channel import Channel
 from wellcar.tasks.labels import MAX_CLASSES, count_labels
 from wellcar.tasks.tabular import features, pitfalls, spool
-from wellcar.tasks.tabular.columns import CATEGORY, Kind, fit_target, infer_kind
+from wellcar.tasks.tabular.columns import CATEGORY, Kind, fit_target, infer_kind, numeric_kind
 from wellcar.tasks.tabular.encoding import parsed_batch, spelling_of, split_rows
 from wellcar.tasks.tabular.selection import find_candidates, fit_features, named, say_columns
 from wellcar.tasks.tabular.settings import TabularSettings
@@ -70,7 +70,8 @@ def _warn_of_pitfalls(
 ) -> None:
     numbers, meant = _of_kind("number", state, sample), named(state, settings, "numeric")
     pitfalls.warn_of_leaks({name: sample[name] for name in state["kinds"]}, target, state)
-    pitfalls.warn_of_ids({name: values for name, values in numbers.items() if name not in meant})
+    numbers = {name: values for name, values in numbers.items() if name not in meant}
+    pitfalls.warn_of_ids(numbers)
     amounts = as_numbers(pa.array(state["classes"]))[0][target] if state["classes"] else target
     pitfalls.warn_of_codes({state["target"]: amounts, **numbers}, settings.missing)
 
@@ -107,7 +108,7 @@ def _survey(
         for name in (name for name in wanted if name not in kinds):
             text = pa.concat_arrays([as_text(table[name][:rows]) for table in tables])[:rows]
             if name in numeric:
-                kinds[name] = Kind(type="number", unit=find_unit(text))
+                kinds[name] = numeric_kind(text, spelling.missing)
             elif kind := infer_kind(name, text, spelling.missing, doubts):
                 kinds[name] = kind
 

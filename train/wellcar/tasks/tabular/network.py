@@ -16,6 +16,8 @@ _EMBEDDING = 8
 _FARTHEST = 8.0
 _PEAK = 3.0
 _UNDATED = 0.5
+# Beyond training's dates, the time fades away over this share of their range.
+_FADE = 0.1
 
 
 class TabularNetwork(nn.Module):
@@ -28,6 +30,7 @@ class TabularNetwork(nn.Module):
     gaps: torch.Tensor
     limits: torch.Tensor
     known: torch.Tensor
+    source: torch.Tensor
 
     def __init__(
         self,
@@ -57,6 +60,10 @@ class TabularNetwork(nn.Module):
             "limits": torch.tensor([one.get("limits", (-math.inf, math.inf)) for one in numbers], dtype=torch.float32),
             "known": torch.tensor([one.get("known", (-math.inf, math.inf)) for one in numbers], dtype=torch.float32),
         }
+        # Which number each input is made from.
+        constants["source"] = torch.cat(
+            [torch.arange(len(numbers)), *(constants[name] for name in ("owner", "peak_owner", "gaps"))]
+        )
         self.dated = any("limits" in number or "known" in number for number in numbers)
         for name, value in constants.items():
             self.register_buffer(name, value, persistent=False)
@@ -65,12 +72,18 @@ class TabularNetwork(nn.Module):
             # Row 0, for a value that training did not see, stays zero.
             self.embedding = nn.Embedding(1 + sum(len(one["values"]) for one in categories), _EMBEDDING, padding_idx=0)
             self.embedding.weight.data.mul_(0.3)
-        widths = [len(numbers) + len(pieces) + len(peaks) + len(gaps) + _EMBEDDING * len(categories), *hidden]
+        widths = [len(self.source) + _EMBEDDING * len(categories), *hidden]
         layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(), nn.Dropout(dropout))]
         self.layers = nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
 
     def forward(self, numbers: torch.Tensor, categories: torch.Tensor) -> torch.Tensor:
-        numbers = self._within_range(numbers) if self.dated else numbers
+        inputs = [self._with_dates_in_range(numbers)] if self.dated else self._encoded(numbers)
+        if self.embedding is not None:
+            inputs.append(self.embedding(categories).flatten(1))
+        output: torch.Tensor = self.layers(torch.cat(inputs, 1))
+        return output
+
+    def _encoded(self, numbers: torch.Tensor) -> list[torch.Tensor]:
         values = numbers.nan_to_num()
         # The plain value goes on rising where the pieces end.
         inputs = [values.clamp(-_FARTHEST, _FARTHEST)]
@@ -81,15 +94,15 @@ class TabularNetwork(nn.Module):
             inputs.append(((picked >= self.peak_low) & (picked < self.peak_high)) * _PEAK)
         if len(self.gaps):
             inputs.append(numbers.index_select(1, self.gaps).isnan().to(values.dtype))
-        if self.embedding is not None:
-            inputs.append(self.embedding(categories).flatten(1))
-        output: torch.Tensor = self.layers(torch.cat(inputs, 1))
-        return output
+        return inputs
 
-    def _within_range(self, numbers: torch.Tensor) -> torch.Tensor:
+    def _with_dates_in_range(self, numbers: torch.Tensor) -> torch.Tensor:
         """Training hides the time from some rows, so that the network also learns to do without it."""
         low, high = self.known.unbind(1)
-        hidden = (numbers < low) | (numbers > high)
+        nearest = numbers.clamp(low, high)
+        faded = ((numbers - nearest).abs() / (_FADE * (high - low))).nan_to_num().clamp(max=1)
         if self.training:
-            hidden |= low.isfinite() & (torch.rand_like(numbers[:, :1]) < _UNDATED)
-        return numbers.clamp(*self.limits.unbind(1)).masked_fill(hidden, math.nan)
+            faded = faded.masked_fill(low.isfinite() & (torch.rand_like(numbers[:, :1]) < _UNDATED), 1)
+        shown = torch.cat(self._encoded(nearest.clamp(*self.limits.unbind(1))), 1)
+        hidden = torch.cat(self._encoded(torch.full_like(numbers[:1], math.nan)), 1)
+        return shown.lerp(hidden, faded.index_select(1, self.source))

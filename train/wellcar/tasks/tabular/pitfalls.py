@@ -91,7 +91,8 @@ def warn_of_codes(numbers: Mapping[str, Floats], missing: Sequence[str] | None) 
     warn(
         f"{' or '.join(words)} looks like a missing-value code in {listing(found)}: it lies far from all other values, "
         f"in {'up to ' * (len(found) > 1)}{100 * share:.2g}% of the rows, and is read as a real value. If it means "
-        f"no value, give --missing={','.join([*(missing or ()), *words])}, and add any words for that, such as NA."
+        f"no value, give --missing={','.join([*(missing or ()), *words])}, and add any words for that, such as NA. "
+        "If it is real, name the column in --numeric."
     )
 
 
@@ -104,8 +105,8 @@ def _codes(values: Floats) -> list[float]:
             real = distinct[low:end]
             if len(real) < 4 or not low + high:
                 continue
-            below = not low or (counts[:low].sum() >= 3 and _far_below(distinct[low - 1], real))
-            above = not high or (counts[end:].sum() >= 3 and _far_above(distinct[end], real))
+            below = not low or _far_below(distinct[low - 1], counts[:low].sum(), real, counts.sum())
+            above = not high or _far_above(distinct[end], counts[end:].sum(), real, counts.sum())
             if below and above:
                 return [*distinct[:low].tolist(), *distinct[end:].tolist()]
     return []
@@ -116,16 +117,23 @@ def _run_of(pattern: re.Pattern[str], distinct: Floats) -> int:
     return [*matches, False].index(False)
 
 
-def _far_below(code: float, real: Floats) -> bool:
+def _far_below(code: float, count: int, real: Floats, rows: int) -> bool:
     """Among values that are never negative, a negative one needs only a clear gap."""
     gap = real[0] - code
-    return bool(gap > 2 * np.ptp(real) or (real[0] >= 0 and gap > 5 * np.median(np.diff(real)) and len(real) >= 10))
+    signed = real[0] >= 0 and gap > 5 * np.median(np.diff(real)) and len(real) >= 10
+    return bool(count >= 3 and (gap > 2 * np.ptp(real) or signed or _is_spike(gap, count / rows, real)))
 
 
-def _far_above(code: float, real: Floats) -> bool:
+def _far_above(code: float, count: int, real: Floats, rows: int) -> bool:
     """A long tail may end in a cap such as 99999, and prices often end in 9."""
     prices = np.mean(np.floor(real) % 10 == 9) > 0.5
-    return bool(code - real[-1] > 3 * np.ptp(real) and not prices)
+    gap = code - real[-1]
+    return bool(count >= 3 and not prices and (gap > 3 * np.ptp(real) or _is_spike(gap, count / rows, real)))
+
+
+def _is_spike(gap: float, share: float, real: Floats) -> bool:
+    """A common value that stands alone, beside many that lie close together."""
+    return bool(share >= 0.02 and len(real) >= 30 and gap > max(3 * np.diff(real).max(), np.ptp(real) / 5))
 
 
 def warn_of_time_order(dates: Mapping[str, Floats]) -> None:
@@ -141,4 +149,5 @@ def in_time_order(seconds: Floats) -> bool:
     """Rising or falling, and perhaps starting over now and then, as for each shop."""
     steps = np.diff(seconds[~np.isnan(seconds)])
     rises = steps[steps != 0] > 0
-    return len(rises) >= 10 and not 0.1 < rises.mean() < 0.9
+    # Half of the steps rise in a shuffled table, and three quarters where each shop has four dates.
+    return len(rises) >= 10 and abs(rises.mean() - 0.5) >= (0.24 if len(rises) >= 30 else 0.399)

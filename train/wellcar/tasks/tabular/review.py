@@ -16,6 +16,7 @@ from wellcar.engine.review import Scored
 from wellcar.journal import sections
 from wellcar.journal.sections import Section
 from wellcar.tasks import review
+from wellcar.tasks.tabular.features import columns_of
 
 _ROWS = 2000
 _SECONDS = 20
@@ -78,7 +79,8 @@ def _places(state: Mapping[str, Any]) -> dict[str, dict[str, list[int]]]:
     places: dict[str, dict[str, list[int]]] = {name: {} for name in state["kinds"]}
     for kind in ("numbers", "categories"):
         for index, feature in enumerate(state[kind]):
-            places[feature["column"]].setdefault(kind, []).append(index)
+            for name in columns_of(feature):
+                places[name].setdefault(kind, []).append(index)
     return places
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 
 from wellcar.base.console import say, warn
@@ -50,8 +51,10 @@ def fit_features(
     left_out = _of_no_use(state, candidates, sample, settings, rows)
     usable = {name: sample[name] for name in candidates if name not in left_out}
     bins = settings.bins or max(1, min(_BINS, _ALL_BINS // max(1, len(candidates))))
-    numbers, categories = _fit(state, usable, features.response_of(target, bool(state["classes"])), bins)
-    used = {feature["column"] for feature in (*numbers, *categories)}
+    dated = _dated(state, usable)
+    response = features.response_of(target, bool(state["classes"]))
+    numbers, categories = _fit(state, usable, named(state, settings, "numeric"), response, bins)
+    used = {name for feature in (*numbers, *categories) for name in features.columns_of(feature)}
     for name in usable.keys() - used:
         varies = state["kinds"][name]["type"] == "date" and len(set(usable[name][:1000].tolist())) > 1
         left_out[name] = "as dates with no cycle or trend that carries forward" if varies else "as constant"
@@ -65,7 +68,10 @@ def fit_features(
     state["data"] |= {"time_kind": state["kinds"].get(state["data"]["time_column"]), "left_out": reasons}
     state["kinds"] = {name: state["kinds"][name] for name in candidates if name in used}
     state["gaps"] = sorted(name for name in used if features.has_gaps(sample[name]))
-    if any("known" in number or "limits" in number for number in numbers):
+    state["data"]["date_ranges"] = {
+        name: [float(np.nanmin(values)), float(np.nanmax(values))] for name, values in dated.items()
+    }
+    if any(number.keys() & {"known", "limits", "since"} for number in numbers):
         state["model_format"] = 2
 
 
@@ -88,19 +94,24 @@ def _of_no_use(
     return reasons
 
 
+def _dated(state: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, Floats]:
+    found = {name: values for name, values in columns.items() if state["kinds"][name]["type"] == "date"}
+    return {name: values for name, values in found.items() if not np.isnan(values).all()}
+
+
 def _fit(
-    state: Mapping[str, Any], columns: Mapping[str, Any], response: Floats, bins: int
+    state: Mapping[str, Any], columns: Mapping[str, Any], numeric: set[str], response: Floats, bins: int
 ) -> tuple[list[features.Number], list[features.Category]]:
-    numbers, categories = [], []
+    numbers, categories = list(dates.fit_intervals(_dated(state, columns), response, bins)), []
     undated = {name: values for name, values in columns.items() if state["kinds"][name]["type"] != "date"}
     for name, values in columns.items():
-        if name not in undated:
+        if name not in undated and name not in numeric:
             # A split by time puts every scored moment beyond what training saw. A sole column must give something.
             interpolate = name != state["data"]["time_column"] or len(columns) == 1
             numbers += dates.fit_date(name, values, undated, response, bins, interpolate)
         elif state["kinds"][name]["type"] == "category":
             categories += [features.fit_category(name, values)] if len(values.unique()) > 1 else []
-        elif number := features.fit_number(name, None, values, response, bins):
+        elif number := features.fit_number(name, None if name in undated else "time", values, response, bins):
             numbers.append(number)
     return numbers, categories
 

@@ -18,7 +18,7 @@ class TabularSettings(SupervisedSettings, TableSettings, Settings):
     )
     ignore: list[str] = Field([], description="Columns to leave out.")
     categorical: list[str] = Field([], description="Columns to read as categories, whatever they look like.")
-    numeric: list[str] = Field([], description="Columns to read as numbers, whatever they look like.")
+    numeric: list[str] = Field([], description="Columns to read as numbers, whatever they look like, dates included.")
     time_column: str | None = Field(None, description="Validate on the latest rows by this date or number.")
     group_column: str | None = Field(None, description="Keep rows that share this value on one side of the split.")
     hidden: list[Annotated[int, Field(ge=1)]] = Field([128, 128], description="The widths of the hidden layers.")
