@@ -34,6 +34,8 @@ def lines(header, pattern):
         ("a.csv", lines("review,stars\n", "这家餐厅的菜非常好吃我很喜欢{n},{label}"), "stars", "text"),
         ("a.csv", lines("age,review,stars\n", "{n},{text},{label}"), "stars", "tabular"),
         ("a.csv", lines("review,price\n", "{text},{n}.5"), "price", "text"),
+        ("a.csv", lines("id,review,price\n", "{n},{text},{n}.5"), "price", "text"),
+        ("a.csv", lines("shop_id,review,price\n", "{label},{text},{n}.5"), "price", "tabular"),
         ("a.csv", lines("review,tags\n", "{text},{label}|other"), "tags", "text"),
         ("a.csv", lines("lang,article,summary\n", "en,{text},so {text}"), "summary", "text"),
         ("a.csv", lines("words,tags\n", '"[{n}, 8, 9]","[0, 1, 0]"'), "tags", "text"),

@@ -71,6 +71,28 @@ def test_the_problem_is_told_from_the_labels(tmp_path, encoder, labels, values, 
 
 
 @pytest.mark.parametrize(
+    ("labels", "advice"),
+    [
+        (["toxic", "toxic|obscene", "toxic|insult"], "--problem multi_label"),
+        (["billing bug", "bug billing", "bug"], "--label_separator space"),
+        ([0.3, 1.5, 2.2, 3.7, "unrated"], "it has 'unrated' among its amounts"),
+    ],
+)
+def test_classes_that_may_be_another_problem_come_with_advice(tmp_path, encoder, capsys, labels, advice):
+    assert fitted(tmp_path, encoder, labels * 4).state["problem"] == "classification"
+    assert advice in capsys.readouterr().err
+
+
+def test_a_quantity_is_exported_in_32_bits_whatever_the_base(tmp_path):
+    base = str(tiny_encoder(tmp_path / "base"))
+    config = tmp_path / "base" / "config.json"
+    config.write_text(json.dumps(read_json(config) | {"dtype": "bfloat16"}))
+    for name, labels, dtype in (("a", [1000.5, 1001.5, 1002.5], torch.float32), ("b", "xyz", torch.bfloat16)):
+        (tmp_path / name).mkdir()
+        assert fitted(tmp_path / name, base, list(labels) * 4).export_type() == dtype
+
+
+@pytest.mark.parametrize(
     ("cells", "values"),
     [
         (["0|1", "1 | 0|1", "1", "", "NA"], {}),

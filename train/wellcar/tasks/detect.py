@@ -136,7 +136,11 @@ def _from_table(file: Path, target: str | None, reading: TableSettings) -> str:
         labels = columns.pop(find_target(table, target))
     features = [cells for name, cells in columns.items() if not _ID.fullmatch(name)]
     if features and all(map(is_prose, features)):
-        return "text" if _are_classes(labels) else _SCORED_TEXT
+        if _are_classes(labels):
+            return "text"
+        # An id that repeats, such as a product's, is a category, and may tell a quantity better than the text does.
+        repeating = any(1 < len(set(cells)) <= len(cells) / 2 for name, cells in columns.items() if _ID.fullmatch(name))
+        return "tabular" if repeating else _SCORED_TEXT
     if label_lists.is_tagging(labels, features) or (any(map(is_prose, features)) and _is_free_text(labels)):
         return _SEQUENCES
     return "tabular"

@@ -78,6 +78,10 @@ def _fit_classes(state: dict[str, Any]) -> dict[str, Any]:
     say(f"Classification of {state['target']!r} into {len(classes):,} classes: {listing(classes)}.")
     if len(classes) > 2 and _share_of_numbers(classes) == 1:
         say("If those numbers are amounts or scores, give --problem regression.")
+    elif any("|" in label or ";" in label for label in classes):
+        say("If those are lists of labels, give --problem multi_label.")
+    elif len({tuple(sorted(label.split())) for label in classes}) < len({tuple(label.split()) for label in classes}):
+        say("Some differ only in the order of their words. If each word is a label, give --label_separator space.")
     return {**state, "data": {}}
 
 

@@ -133,6 +133,11 @@ class TextTask(ClassifierTask, huggingface.TokenizingTask):
         if isinstance(scored.dataset, Texts):
             yield from self._problem.review(scored, partial(self._written, scored))
 
+    def export_type(self) -> torch.dtype:
+        # 16 bits would round a quantity to three digits, as its mean goes into the last layer.
+        exact = self.settings.export_type == "auto" and not self.state["classes"]
+        return torch.float32 if exact else super().export_type()
+
     def export(self, model: nn.Module, folder: Path) -> None:
         with in_target_units(model, self._problem):
             # A new one, since a tokenizer that has been used would save its last truncation too.
