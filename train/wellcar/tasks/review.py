@@ -41,7 +41,8 @@ def of_classes(state: Mapping[str, Any], threshold: float | None, scored: Scored
     else:
         _judge_guesses(scored, guessed, true, int(np.argmax(state["class_counts"])))
     yield from ranges(scores.class_metrics(state, threshold), scored)
-    yield _each_class(names, guessed, true, scored.name)
+    how = f"A row is taken for {state['positive_class']!r} from a probability of {threshold}." if threshold else ""
+    yield _each_class(names, guessed, true, scored.name, how)
     if doubt.any():
         mistakes = int(np.count_nonzero(doubt))
         which = "The most confident"
@@ -175,7 +176,7 @@ def _curves(label: str, margin: Array, positive: Array, name: str) -> Iterator[S
     yield sections.table(f"Thresholds: {name}", ["threshold", "rows chosen", "precision", "recall"], rows, note)
 
 
-def _each_class(names: list[str], guessed: Array, true: Array, name: str) -> Section:
+def _each_class(names: list[str], guessed: Array, true: Array, name: str, how: str) -> Section:
     true = np.where(true < 0, len(names) - 1, true)
     sizes, chosen, hits = (np.bincount(rows, minlength=len(names)) for rows in (true, guessed, true[true == guessed]))
     present = np.flatnonzero(sizes + chosen)
@@ -185,7 +186,7 @@ def _each_class(names: list[str], guessed: Array, true: Array, name: str) -> Sec
         [names[at], sizes[at], *(hits[at] / of[at] if of[at] else "" for of in (chosen, sizes)), f1[at]] for at in shown
     ]
     note = f"These are the {len(shown)} of {len(present):,} classes with the most errors." * (len(shown) < len(present))
-    return sections.table(f"Each class: {name}", ["class", "rows", "precision", "recall", "F1"], rows, note)
+    return sections.table(f"Each class: {name}", ["class", "rows", "precision", "recall", "F1"], rows, note or how)
 
 
 def _confidence(run_again: Callable[[Sequence[int]], Any], rows: list[int], count: int) -> Array:

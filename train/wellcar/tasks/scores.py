@@ -67,7 +67,9 @@ def condensed(output: torch.Tensor) -> torch.Tensor:
 def check_threshold(state: Mapping[str, Any], threshold: float | None) -> None:
     if threshold is not None and len(state["classes"] or ()) != 2:
         found = f"there are {len(state['classes']):,}" if state["classes"] else "this model predicts a quantity"
-        raise UserError(f"Setting threshold needs two classes, but {found}. Leave it out.")
+        raise UserError(
+            f"Setting threshold needs two classes, but {found}. Leave it out. --threshold None clears a saved one."
+        )
 
 
 def margins(state: Mapping[str, Any], logits: torch.Tensor, target: Any) -> tuple[torch.Tensor, Any]:
