@@ -22,6 +22,7 @@ from wellcar.tasks.catalogue import BUILT_IN
 from wellcar.tasks.labels import label_key
 from wellcar.tasks.lm import lora
 from wellcar.tasks.tabular import dates
+from wellcar.tasks.text.problems import problem_of
 
 # These said how to read the earlier files.
 _OF_THE_FILES = TableSettings.model_fields.keys() - {"missing"}
@@ -36,7 +37,7 @@ def inherited_values(channel: Channel, scratch: Path) -> dict[str, Any]:
     saved = model.settings
     if model.task == "text":
         # A few new rows may not show what the problem is.
-        saved = {**saved, "problem": _problem(model.state)}
+        saved = {**saved, "problem": problem_of(model.state)}
         saved["label_separator"] = model.state["data"].get("label_separator")
     own = saved.keys() - Settings.model_fields.keys() - _OF_THE_FILES
     return {name: saved[name] for name in saved if name in ("target", "model", *own) and saved[name] is not None}
@@ -62,9 +63,9 @@ def warm_state(task: Task, channel: Channel) -> Any:
         raise UserError(f"init_from predicts {old['target']!r}, not {new['target']!r}. Give the column its old name.")
     if saved.task == "tabular":
         state["numbers"] = list(dates.widened(old["numbers"], new["data"]["date_ranges"]))
-    if saved.task == "text" and _problem(old) != _problem(new):
+    if saved.task == "text" and problem_of(old) != problem_of(new):
         raise UserError(
-            f"init_from was trained for {_problem(old)}, so problem cannot be {_problem(new)}. To start from its "
+            f"init_from was trained for {problem_of(old)}, so problem cannot be {problem_of(new)}. To start from its "
             "encoder with a new head, give its folder as --model instead."
         )
     if isinstance(old.get("classes") or new.get("classes"), list):
@@ -125,11 +126,6 @@ def warm_weights(model: nn.Module, channel: Channel, scratch: Path, quiet: bool 
         console.warn(f"init_from has nothing that fits {listing(left)}. These start from new values.")
     if unused := [name for name in weights if name not in wanted]:
         console.warn(f"init_from also holds {listing(unused)}, which this model does not have.")
-
-
-def _problem(state: dict[str, Any]) -> str:
-    """Of a text model. The first ones were all classifiers, and do not say so."""
-    return str(state.get("problem", "classification"))
 
 
 def _check_task(saved: SavedModel, settings: Settings) -> None:

@@ -51,10 +51,12 @@ def encode_rows(rows: pa.Table, state: State, settings: TabularSettings, warned:
             warned.add(name)
             values = features.category_text(parsed[name].filter(unknown), settings.missing).unique().to_pylist()
             warn(f"Column {name!r} has values that were rare or absent in training: {listing(values, 5)}.")
-    for number, values in zip(state["numbers"], arrays["numbers"].T, strict=True):
-        low, high = number.get("known", (-np.inf, np.inf))
+    for index, number in enumerate(state["numbers"]):
+        if "known" not in number or (name := number["column"]) in warned:
+            continue
+        (low, high), values = number["known"], arrays["numbers"][:, index]
         margin = (high - low) / 100
-        if (name := number["column"]) not in warned and ((values < low - margin) | (values > high + margin)).any():
+        if ((values < low - margin) | (values > high + margin)).any():
             warned.add(name)
             warn(
                 f"Column {name!r} has dates outside training's range, where only cycles and trends count. That suits "

@@ -31,6 +31,7 @@ class TabularNetwork(nn.Module):
     limits: torch.Tensor
     known: torch.Tensor
     source: torch.Tensor
+    all_missing: torch.Tensor
 
     def __init__(
         self,
@@ -67,6 +68,8 @@ class TabularNetwork(nn.Module):
         self.dated = any("limits" in number or "known" in number for number in numbers)
         for name, value in constants.items():
             self.register_buffer(name, value, persistent=False)
+        all_missing = torch.cat(self._encoded(torch.full((1, len(numbers)), math.nan)), 1)
+        self.register_buffer("all_missing", all_missing, persistent=False)
         self.embedding = None
         if categories:
             # Row 0, for a value that training did not see, stays zero.
@@ -104,5 +107,4 @@ class TabularNetwork(nn.Module):
         if self.training:
             faded = faded.masked_fill(low.isfinite() & (torch.rand_like(numbers[:, :1]) < _UNDATED), 1)
         shown = torch.cat(self._encoded(nearest.clamp(*self.limits.unbind(1))), 1)
-        hidden = torch.cat(self._encoded(torch.full_like(numbers[:1], math.nan)), 1)
-        return shown.lerp(hidden, faded.index_select(1, self.source))
+        return shown.lerp(self.all_missing, faded.index_select(1, self.source))

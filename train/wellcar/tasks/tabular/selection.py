@@ -54,6 +54,7 @@ def fit_features(
     dated = _dated(state, usable)
     response = features.response_of(target, bool(state["classes"]))
     numbers, categories = _fit(state, usable, named(state, settings, "numeric"), response, bins)
+    numbers += dates.fit_intervals(dated, response, bins)
     used = {name for feature in (*numbers, *categories) for name in features.columns_of(feature)}
     for name in usable.keys() - used:
         varies = state["kinds"][name]["type"] == "date" and len(set(usable[name][:1000].tolist())) > 1
@@ -102,7 +103,7 @@ def _dated(state: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, Fl
 def _fit(
     state: Mapping[str, Any], columns: Mapping[str, Any], numeric: set[str], response: Floats, bins: int
 ) -> tuple[list[features.Number], list[features.Category]]:
-    numbers, categories = list(dates.fit_intervals(_dated(state, columns), response, bins)), []
+    numbers, categories = [], []
     undated = {name: values for name, values in columns.items() if state["kinds"][name]["type"] != "date"}
     for name, values in columns.items():
         if name not in undated and name not in numeric:

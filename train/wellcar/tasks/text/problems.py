@@ -43,6 +43,11 @@ class Problem(Protocol):
     def review(self, scored: Scored, show: review.Show) -> Iterator[Section]: ...
 
 
+def problem_of(state: Mapping[str, Any]) -> str:
+    """The first release knew only classes, and its states do not say so."""
+    return str(state.get("problem", "classification"))
+
+
 class Classes:
     def __init__(self, state: Mapping[str, Any], settings: TextSettings) -> None:
         self.state, self.settings = state, settings

@@ -34,7 +34,7 @@ from wellcar.tasks.text.dataset import HASHES, Texts, shared_texts
 from wellcar.tasks.text.fitting import Cells, fit_problem
 from wellcar.tasks.text.head import in_target_units, start_head
 from wellcar.tasks.text.label_sets import LabelSets
-from wellcar.tasks.text.problems import Classes, Problem, Quantity
+from wellcar.tasks.text.problems import Classes, Problem, Quantity, problem_of
 from wellcar.tasks.text.settings import TextSettings
 
 _PROBLEMS: dict[str, Callable[[Any, Any], Problem]] = {
@@ -120,7 +120,7 @@ class TextTask(ClassifierTask, huggingface.TokenizingTask):
         return self._problem.chart(output, target)
 
     def wellcar_describe(self, datasets: Mapping[str, Any]) -> Iterator[Section]:
-        rows = [("Target", listing([self.state["target"]])), ("Problem", self._problem_name)]
+        rows = [("Target", listing([self.state["target"]])), ("Problem", problem_of(self.state))]
         rows.append(("Text", listing(self.state["text_columns"])))
         if unused := _unused(self.state):
             rows.append(("Left out", f"{listing(unused)}. --text_columns chooses the columns."))
@@ -167,14 +167,9 @@ class TextTask(ClassifierTask, huggingface.TokenizingTask):
             logits[some] = model(**inputs).logits.float().cpu()
         return self._problem.predictions(logits)
 
-    @property
-    def _problem_name(self) -> str:
-        """The first release knew only classes, and its states do not say so."""
-        return str(self.state.get("problem", "classification"))
-
     @cached_property
     def _problem(self) -> Problem:
-        return _PROBLEMS[self._problem_name](self.state, self.settings)
+        return _PROBLEMS[problem_of(self.state)](self.state, self.settings)
 
     def _batches(self, channel: Channel) -> Iterator[pa.Table]:
         return read_table(channel, columns=self.state["columns"], target=self.state["target"], settings=self.settings)
