@@ -100,6 +100,7 @@ def test_a_missing_value_code_is_named_with_the_setting_that_mends_it(warnings, 
     (warning,) = warnings(frame)
     assert warning.startswith(f"{code} looks like a missing-value code in {column!r}")
     assert f"--missing={code}," in warning
+    assert warnings(frame, numeric=[column]) == []
     assert not [warning for warning in warnings(frame, missing=[code]) if "left out" not in warning]
 
 

@@ -70,10 +70,13 @@ def _warn_of_pitfalls(
 ) -> None:
     numbers, meant = _of_kind("number", state, sample), named(state, settings, "numeric")
     pitfalls.warn_of_leaks({name: sample[name] for name in state["kinds"]}, target, state)
-    numbers = {name: values for name, values in numbers.items() if name not in meant}
-    pitfalls.warn_of_ids(numbers)
+    pitfalls.warn_of_ids(_without(numbers, meant))
     amounts = as_numbers(pa.array(state["classes"]))[0][target] if state["classes"] else target
-    pitfalls.warn_of_codes({state["target"]: amounts, **numbers}, settings.missing)
+    pitfalls.warn_of_codes(_without({state["target"]: amounts, **numbers}, meant), settings.missing)
+
+
+def _without(columns: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: values for name, values in columns.items() if name not in names}
 
 
 def _of_kind(kind: str, state: Mapping[str, Any], sample: Mapping[str, Any]) -> dict[str, Any]:
